@@ -1,0 +1,1 @@
+"""Share hosts among frameworks by safe, fair resource offers."""

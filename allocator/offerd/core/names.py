@@ -1,0 +1,38 @@
+"""What makes a valid name."""
+
+import re
+
+from offerd.errors import Invalid
+
+DEFAULT_ROLE = "*"
+MAX_NAME_LENGTH = 200
+MAX_ROLE_DEPTH = 16
+
+_ROLE_PART = re.compile(r"\w[\w.@-]*")
+
+
+def check_name(what: str, name: str) -> str:
+    if not name:
+        raise Invalid(f"the {what} is empty")
+    if len(name) > MAX_NAME_LENGTH:
+        raise Invalid(f"the {what} has {len(name)} characters; the limit is {MAX_NAME_LENGTH}")
+    if not name.isprintable():
+        raise Invalid(f"the {what} {name!r} has a control character")
+    return name
+
+
+def check_role(role: str) -> str:
+    parts = check_name("role", role).split("/")
+    if len(parts) > MAX_ROLE_DEPTH:
+        raise Invalid(f"role {role!r} has {len(parts)} levels; the limit is {MAX_ROLE_DEPTH}")
+    if role != DEFAULT_ROLE and not all(map(_ROLE_PART.fullmatch, parts)):
+        raise Invalid(
+            f"role {role!r} is not valid: join parts of letters, digits and '_.@-' with '/', "
+            "as in 'eng/ml'"
+        )
+    return role
+
+
+def is_within(role: str, ancestor: str) -> bool:
+    """Whether `role` is `ancestor` or lies beneath it."""
+    return role == ancestor or role.startswith(ancestor + "/")

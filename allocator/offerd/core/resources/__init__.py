@@ -1,0 +1,36 @@
+"""Exact resources: scalars in thousandths, ranges and sets."""
+
+from offerd.core.resources.amounts import MILLI, describe, format_milli, to_milli
+from offerd.core.resources.ranges import Ranges
+from offerd.core.resources.text import (
+    parse_attributes,
+    parse_entries,
+    parse_resources,
+    parse_scalar,
+)
+from offerd.core.resources.vector import (
+    EMPTY,
+    Entry,
+    Overdraft,
+    Quantities,
+    Resources,
+    split_key,
+)
+
+__all__ = [
+    "EMPTY",
+    "MILLI",
+    "Entry",
+    "Overdraft",
+    "Quantities",
+    "Ranges",
+    "Resources",
+    "describe",
+    "format_milli",
+    "parse_attributes",
+    "parse_entries",
+    "parse_resources",
+    "parse_scalar",
+    "split_key",
+    "to_milli",
+]

@@ -1,0 +1,33 @@
+"""Amounts are integer thousandths, so that sums never drift."""
+
+import math
+
+from offerd.errors import Invalid
+
+MILLI = 1000
+MAX_AMOUNT = 10**12  # Keeps thousandths exact in a double.
+SIZED = ("mem", "disk")  # Counted in MiB.
+
+
+def to_milli(name: str, amount: float) -> int:
+    """Round to thousandths as Mesos does, halves away from zero."""
+    if not 0 <= amount <= MAX_AMOUNT:
+        raise Invalid(f"{name} must be a number from 0 to {MAX_AMOUNT:.0e}, not {amount:g}")
+    milli = math.floor(amount * MILLI + 0.5)
+    if amount and not milli:
+        raise Invalid(f"{name} is {amount:g}, which rounds to nothing; the least is 0.001")
+    return milli
+
+
+def format_milli(milli: int) -> str:
+    whole, fraction = divmod(milli, MILLI)
+    return f"{whole}.{fraction:03}".rstrip("0").rstrip(".")
+
+
+def describe(name: str, milli: int) -> str:
+    """Spell an amount for people: "1.5 cpus", "2 GiB mem"."""
+    if name not in SIZED:
+        return f"{format_milli(milli)} {name}"
+    mib = milli / MILLI
+    size = f"{round(mib / 1024, 2):g} GiB" if mib >= 1024 else f"{round(mib, 1):g} MiB"
+    return f"{size} {name}"

@@ -1,0 +1,49 @@
+"""The task state machine."""
+
+from dataclasses import dataclass
+from enum import StrEnum
+
+
+class TaskState(StrEnum):
+    PENDING = "pending"  # Part of a job, and not placed yet.
+    STAGING = "staging"  # Booked, and on its way to the agent.
+    RUNNING = "running"
+    FINISHED = "finished"
+    FAILED = "failed"
+    KILLED = "killed"
+    LOST = "lost"
+
+    @property
+    def terminal(self) -> bool:
+        return self in TERMINAL
+
+
+TERMINAL = frozenset({TaskState.FINISHED, TaskState.FAILED, TaskState.KILLED, TaskState.LOST})
+
+# Any other move is a repeat or came late, and is dropped: the first terminal state wins.
+TRANSITIONS: dict[TaskState, frozenset[TaskState]] = {
+    TaskState.PENDING: frozenset({TaskState.STAGING, TaskState.KILLED}),
+    TaskState.STAGING: TERMINAL | {TaskState.RUNNING},
+    TaskState.RUNNING: TERMINAL,
+    **dict.fromkeys(TERMINAL, frozenset()),
+}
+
+
+class Reason(StrEnum):
+    """The reasons that this version gives. A newer peer may give others."""
+
+    EXITED = "exited"
+    SIGNALLED = "signalled"
+    START_FAILED = "start_failed"
+    KILLED = "killed"
+    AGENT_LOST = "agent_lost"
+    LAUNCHER_LOST = "launcher_lost"
+    UNKNOWN_TASK = "unknown_task"
+
+
+@dataclass(frozen=True, slots=True)
+class Status:
+    state: TaskState
+    exit_code: int | None = None
+    reason: str = ""
+    message: str = ""

@@ -1,0 +1,38 @@
+"""Errors whose message is meant for the user, and needs no traceback."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class OfferdError(Exception):
+    """The base of every error that offerd raises on purpose."""
+
+
+class Invalid(OfferdError, ValueError):
+    """The input is wrong as it stands. Nothing was changed."""
+
+
+class NotFound(OfferdError):
+    """An id or a name matches nothing."""
+
+
+class Conflict(OfferdError):
+    """A name, an address or a directory is taken."""
+
+
+class StaleOffer(OfferdError):
+    """An offer has expired or was rescinded."""
+
+
+class Unreachable(OfferdError):
+    """No master answers."""
+
+
+class Unauthenticated(OfferdError):
+    """The master does not accept the token."""
+
+
+def suggest(word: str, known: Iterable[str]) -> str:
+    """Return the end of a message about a typo: "; did you mean 'x'?", or nothing."""
+    close = get_close_matches(word.lower(), list(known), n=1)
+    return f"; did you mean {close[0]!r}?" if close else ""

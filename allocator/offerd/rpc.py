@@ -1,0 +1,69 @@
+"""What both ends of a gRPC call agree on: the token, the size limit and the error codes."""
+
+import random
+from collections.abc import Iterator
+
+import grpc
+
+from offerd.connection import Connection
+from offerd.errors import (
+    Conflict,
+    Invalid,
+    NotFound,
+    OfferdError,
+    Unauthenticated,
+    Unreachable,
+)
+
+MAX_MESSAGE_BYTES = 16 * 2**20
+BATCH_BYTES = 2**20  # Senders start a new message here, well short of the limit.
+MISSED_HEARTBEATS = 3
+
+CHANNEL_OPTIONS = (
+    ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
+    ("grpc.enable_http_proxy", 0),
+    # Or a new channel inherits the back-off of an old one to the same address.
+    ("grpc.use_local_subchannel_pool", 1),
+)
+
+STATUS_CODES: dict[type[OfferdError], grpc.StatusCode] = {
+    Invalid: grpc.StatusCode.INVALID_ARGUMENT,
+    NotFound: grpc.StatusCode.NOT_FOUND,
+    Conflict: grpc.StatusCode.ALREADY_EXISTS,
+    Unauthenticated: grpc.StatusCode.UNAUTHENTICATED,
+}
+_ERRORS = {code: error for error, code in STATUS_CODES.items()}
+_TRANSIENT = (
+    grpc.StatusCode.UNAVAILABLE,
+    grpc.StatusCode.DEADLINE_EXCEEDED,
+    grpc.StatusCode.CANCELLED,
+)
+
+
+def open_channel(address: str) -> grpc.Channel:
+    return grpc.insecure_channel(address, CHANNEL_OPTIONS)
+
+
+def open_async_channel(address: str) -> grpc.aio.Channel:
+    return grpc.aio.insecure_channel(address, CHANNEL_OPTIONS)
+
+
+def credentials(connection: Connection) -> tuple[tuple[str, str], ...]:
+    """The metadata that every call carries."""
+    return (("authorization", f"Bearer {connection.token}"),)
+
+
+def translate(error: grpc.RpcError, address: str) -> OfferdError:
+    """Turn a failed call into the error that the master raised, or into `Unreachable`."""
+    code, details = error.code(), error.details() or ""
+    if code in _TRANSIENT:
+        cause = details.rpartition(": ")[2]
+        return Unreachable(f"cannot reach the master at {address}: {cause}; is it running?")
+    return _ERRORS.get(code, OfferdError)(details)
+
+
+def backoff_seconds(first: float = 0.05, longest: float = 5.0) -> Iterator[float]:
+    """Doubling delays, with jitter so that a restarted master is not met by everyone at once."""
+    while True:
+        yield random.uniform(first / 2, first)
+        first = min(2 * first, longest)

@@ -1,0 +1,90 @@
+"""The values that master, agent and clients all exchange, to and from protobuf."""
+
+from collections.abc import Iterable
+from functools import lru_cache
+
+from offerd.core.command import DEFAULT_GRACE_SECONDS, DEFAULT_KILL_SIGNAL, Command
+from offerd.core.names import DEFAULT_ROLE
+from offerd.core.resources import MILLI, Entry, Ranges, Resources, to_milli
+from offerd.core.status import Status, TaskState
+from offerd.errors import Invalid
+from offerd.v1 import resources_pb2, task_pb2
+
+_STATE_NUMBERS = {
+    state: task_pb2.TaskState.Value(f"TASK_STATE_{state.name}") for state in TaskState
+}
+_STATES = {number: state for state, number in _STATE_NUMBERS.items()}
+
+
+@lru_cache(maxsize=1024)  # A few shapes make up most of the traffic.
+def encode_resources(resources: Resources) -> tuple[resources_pb2.Resource, ...]:
+    return tuple(map(_encode_entry, resources))
+
+
+def decode_resources(messages: Iterable[resources_pb2.Resource]) -> Resources:
+    return _resources_of(tuple(map(_decode_entry, messages)))
+
+
+_resources_of = lru_cache(maxsize=1024)(Resources.of)
+
+
+def _encode_entry(entry: Entry) -> resources_pb2.Resource:
+    name, value, role = entry
+    message = resources_pb2.Resource(name=name, role="" if role == DEFAULT_ROLE else role)
+    if isinstance(value, int):
+        message.scalar = value / MILLI
+    elif isinstance(value, Ranges):
+        for first, last in value.spans:
+            message.ranges.ranges.add(first=first, last=last)
+    else:
+        message.items.items.extend(sorted(value))
+    return message
+
+
+def _decode_entry(message: resources_pb2.Resource) -> Entry:
+    name, role = message.name, message.role or DEFAULT_ROLE
+    match message.WhichOneof("value"):
+        case "scalar":
+            return Entry(name, to_milli(name, message.scalar), role)
+        case "ranges":
+            return Entry(name, Ranges((r.first, r.last) for r in message.ranges.ranges), role)
+        case "items":
+            return Entry(name, frozenset(message.items.items), role)
+    raise Invalid(f"resource {name!r} has no value")
+
+
+def encode_command(command: Command) -> task_pb2.Command:
+    return task_pb2.Command(
+        argv=command.argv,
+        env=command.env,
+        cwd=command.cwd,
+        kill_signal=command.kill_signal,
+        kill_grace_seconds=command.kill_grace_seconds,
+    )
+
+
+def decode_command(message: task_pb2.Command) -> Command:
+    has_grace = message.HasField("kill_grace_seconds")
+    return Command(
+        argv=tuple(message.argv),
+        env=dict(message.env),
+        cwd=message.cwd,
+        kill_signal=message.kill_signal or DEFAULT_KILL_SIGNAL,
+        kill_grace_seconds=message.kill_grace_seconds if has_grace else DEFAULT_GRACE_SECONDS,
+    )
+
+
+def encode_status(status: Status) -> task_pb2.TaskStatus:
+    return task_pb2.TaskStatus(
+        state=_STATE_NUMBERS[status.state],
+        exit_code=status.exit_code,
+        reason=status.reason,
+        message=status.message,
+    )
+
+
+def decode_status(message: task_pb2.TaskStatus) -> Status:
+    if message.state not in _STATES:
+        raise Invalid(f"{message.state} is not a known task state")
+    exit_code = message.exit_code if message.HasField("exit_code") else None
+    return Status(_STATES[message.state], exit_code, message.reason, message.message)

@@ -1,0 +1,12 @@
+"""Generates the stubs whenever a wheel is built."""
+
+import runpy
+from pathlib import Path
+from typing import Any
+
+from hatchling.builders.hooks.plugin.interface import BuildHookInterface
+
+
+class GenerateStubs(BuildHookInterface):
+    def initialize(self, version: str, build_data: dict[str, Any]) -> None:
+        runpy.run_path(str(Path(self.root, "protos", "generate.py")), run_name="__main__")

@@ -1,0 +1,29 @@
+import pytest
+from hypothesis import HealthCheck, settings
+
+from tests.live import Cluster
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture
+def cluster(tmp_path):
+    """A cluster of one test's own, with nothing started yet."""
+    cluster = Cluster(tmp_path)
+    yield cluster
+    cluster.stop()
+
+
+@pytest.fixture(scope="module")
+def running_cluster(tmp_path_factory):
+    """A master with the gate off, and one 4-CPU agent, shared by the tests of a module."""
+    cluster = Cluster(tmp_path_factory.mktemp("cluster"))
+    try:
+        cluster.start_master()
+        cluster.start_agent()
+        yield cluster
+    finally:
+        cluster.stop()

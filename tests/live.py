@@ -1,0 +1,122 @@
+"""Real masters and agents on loopback, each in a process of its own."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+
+from offerd.connection import Connection
+
+OFFERD = (sys.executable, "-m", "offerd")
+PATIENCE_SECONDS = 90  # Only a failing test waits this long.
+ROOT = Path(__file__).parent.parent
+
+
+def wait_until(condition, what="the condition"):
+    """Return the first true result of `condition()`."""
+    deadline = time.monotonic() + PATIENCE_SECONDS
+    while not (result := condition()):
+        assert time.monotonic() < deadline, f"gave up waiting for {what}"
+        time.sleep(0.02)
+    return result
+
+
+def missing(what):
+    """Skip on a user's machine, and fail in CI."""
+    if os.environ.get("CI"):
+        pytest.fail(f"{what} is missing")
+    pytest.skip(f"{what} is missing", allow_module_level=True)
+
+
+def program(name):
+    """The path of an outside program."""
+    path = os.pathsep.join([str(ROOT / ".tools" / "bin"), os.environ["PATH"]])
+    return shutil.which(name, path=path) or missing(name)
+
+
+def shared(name):
+    """The path of a file in `../shared`."""
+    path = ROOT.parent / "shared" / name
+    return path if path.exists() else missing(f"../shared/{name}")
+
+
+class Cluster:
+    def __init__(self, directory):
+        self.directory = directory
+        self.connection_file = directory / "master" / "connection.toml"
+        self.env = os.environ | {"OFFERD_CONNECTION": str(self.connection_file)}
+        self.master = None
+        self.agents = {}
+        self._processes = []
+
+    @property
+    def connection(self):
+        return Connection.read(self.connection_file)
+
+    def start_master(self, config="", gate="off"):
+        """Start the master, or start it again on the same address and state."""
+        listen = "127.0.0.1:0"
+        if self.connection_file.exists():
+            listen = self.connection.masters[0]
+        written = self._written_at()
+        config_file = self.directory / "master.toml"
+        config_file.write_text(config)
+        self.master = self.spawn(
+            "master",
+            *("master", "--data-dir", self.connection_file.parent, "--config", config_file),
+            *("--listen", listen, "--http", "127.0.0.1:0", "--gate", gate),
+        )
+        self._wait_for_start(self.master, "master", lambda: self._written_at() != written)
+        return self.master
+
+    def start_agent(self, name="a1", resources="cpus:4;mem:4096", *flags):
+        work_dir = self.directory / name
+        self.agents[name] = agent = self.spawn(
+            name, "agent", "--work-dir", work_dir, "--name", name, "--resources", resources, *flags
+        )
+        self._wait_for_start(agent, name, lambda: self.agent_states().get(name) == "active")
+        return agent
+
+    def agent_states(self):
+        return {agent["name"]: agent["state"] for agent in self.json("agents")}
+
+    def spawn(self, log_name, *arguments):
+        """Start `offerd ARGUMENTS...` in the background. It is stopped with the cluster."""
+        with (self.directory / f"{log_name}.log").open("ab") as log:
+            process = subprocess.Popen(
+                [*OFFERD, *map(str, arguments)], env=self.env, stdout=log, stderr=log
+            )
+        self._processes.append(process)
+        return process
+
+    def log(self, name):
+        return (self.directory / f"{name}.log").read_text()
+
+    def cli(self, *arguments, **options):
+        return subprocess.run(
+            [*OFFERD, *map(str, arguments)],
+            **{"env": self.env, "text": True, "timeout": PATIENCE_SECONDS} | options,
+            capture_output=True,
+        )
+
+    def json(self, command, *arguments):
+        result = self.cli(command, "--json", *arguments)
+        assert result.returncode == 0, result.stderr
+        return json.loads(result.stdout)
+
+    def stop(self):
+        for process in reversed(self._processes):
+            process.terminate()
+            process.wait(PATIENCE_SECONDS)
+
+    def _written_at(self):
+        return self.connection_file.exists() and self.connection_file.stat().st_mtime_ns
+
+    def _wait_for_start(self, process, log_name, is_ready):
+        wait_until(lambda: process.poll() is not None or is_ready(), log_name)
+        assert process.poll() is None, self.log(log_name)
