@@ -1,24 +1,46 @@
 """The `offerd` command. Each command imports what is heavy only when it runs."""
 
 import sys
+from typing import Annotated
 
 import typer
 
 from offerd.cli import agent, demo, dev, jobs, master, simulate, views
+from offerd.cli.text import say
 from offerd.errors import OfferdError
+from offerd.version import VERSION
 
 app = typer.Typer(
     help="Share hosts among frameworks by safe, fair resource offers.",
     no_args_is_help=True,
     pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["--help", "-h"]},
 )
 for module in (jobs, views, dev, demo, master, agent, simulate):
     app.add_typer(module.commands)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        typer.echo(f"offerd {VERSION}")
+        raise typer.Exit
+
+
+@app.callback()
+def _take_global_flags(
+    version: Annotated[
+        bool,
+        typer.Option(
+            "--version", callback=_print_version, is_eager=True, help="Print the version."
+        ),
+    ] = False,
+) -> None:
+    pass
 
 
 def main() -> None:
     try:
         app(prog_name="offerd")
     except OfferdError as error:
-        print(f"offerd: {error}", file=sys.stderr)
+        say(str(error))
         sys.exit(1)

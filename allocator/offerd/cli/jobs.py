@@ -1,3 +1,173 @@
+"""The commands that run jobs, follow them and stop them."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
 import typer
 
+from offerd.cli import surroundings
+from offerd.cli.connect import connect
+from offerd.cli.foreground import Foreground
+from offerd.cli.options import ConnectionFlag, CpusFlag, JsonFlag, MemFlag, ResourcesFlag, RoleFlag
+from offerd.cli.screen import Screen
+from offerd.cli.text import plain, plural, print_json, printable
+from offerd.core.command import DEFAULT_GRACE_SECONDS, DEFAULT_KILL_SIGNAL, Command
+from offerd.core.status import Reason
+
+if TYPE_CHECKING:
+    from offerd.client.blocking import Client
+    from offerd.client.views import Progress, Transcript
+
 commands = typer.Typer()
+
+IdArgument = Annotated[
+    str, typer.Argument(metavar="ID", help="A job or a task. Any unique prefix will do.")
+]
+
+
+@commands.command(rich_help_panel="Jobs", context_settings={"allow_interspersed_args": False})
+def run(
+    argv: Annotated[
+        list[str], typer.Argument(metavar="COMMAND", help="The program and its arguments.")
+    ],
+    cpus: CpusFlag = None,
+    mem: MemFlag = None,
+    resources: ResourcesFlag = "",
+    count: Annotated[
+        int, typer.Option(metavar="N", help="Run N tasks. Each sees its $OFFERD_TASK_INDEX.")
+    ] = 1,
+    role: RoleFlag = "",
+    name: Annotated[str, typer.Option(metavar="TEXT", help="Default: the program's name.")] = "",
+    detach: Annotated[
+        bool, typer.Option("--detach", "-d", help="Print the job's id, and leave it running.")
+    ] = False,
+    cwd: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="DIR",
+            readable=False,  # It need only be so on the agent.
+            help="Default: this directory if the cluster shares it, else the task's sandbox.",
+        ),
+    ] = None,
+    env: Annotated[
+        list[str] | None,
+        typer.Option("--env", "-e", metavar="NAME=VALUE", help="Set a variable. Repeatable."),
+    ] = None,
+    clean_env: Annotated[
+        bool, typer.Option("--clean-env", help="Pass none of your variables on.")
+    ] = False,
+    kill_signal: Annotated[
+        str, typer.Option(metavar="SIGNAL", help="What asks a task to stop.")
+    ] = DEFAULT_KILL_SIGNAL,
+    kill_grace: Annotated[
+        float, typer.Option(metavar="SECONDS", help="The time from that signal to SIGKILL.")
+    ] = DEFAULT_GRACE_SECONDS,
+    as_json: JsonFlag = False,
+    connection: ConnectionFlag = None,
+) -> None:
+    """Run a command on the cluster, show its output, and exit with its code."""
+    environment = dict(os.environ)  # As the caller had it, before `connect` adds to it.
+    variables = surroundings.parse_assignments(env or ())
+    screen = Screen()
+    with connect(connection, screen.report_outage) as client:
+        shared = surroundings.shared_directory(client.cluster().shared_paths)
+        directory = surroundings.named_directory(cwd) if cwd else shared
+        if shared and not clean_env:
+            inherited = surroundings.inherited_environment(environment, client.connection.token)
+            variables = inherited | {"PWD": str(directory)} | variables
+        command = Command(
+            argv=tuple(argv),
+            env=variables,
+            cwd=str(directory or ""),
+            kill_signal="SIG" + kill_signal.upper().removeprefix("SIG"),
+            kill_grace_seconds=kill_grace,
+        )
+        foreground = Foreground(client, screen)
+        if not detach:
+            foreground.kill_on_signals()
+        job_id = client.submit(
+            command, cpus=cpus, mem=mem, resources=resources, count=count, role=role, name=name
+        )
+        if detach:
+            print_json({"id": job_id}) if as_json else typer.echo(job_id)
+            return
+        if as_json:
+            exit_code = _attend_for_json(client, foreground, job_id)
+        else:
+            pieces = client.logs(job_id, follow=True)
+            exit_code = foreground.attend(job_id, lambda: screen.relay(pieces, count > 1))
+    failure = foreground.progress and foreground.progress.first_failure
+    if failure and failure.reason == Reason.START_FAILED and not shared and not cwd:
+        screen.say(
+            "this directory is not among the master's shared_paths, so the task had an empty "
+            "sandbox and none of your variables. Use an absolute path, or --cwd and --env"
+        )
+    raise typer.Exit(exit_code)
+
+
+@commands.command(rich_help_panel="Jobs")
+def wait(id: IdArgument, as_json: JsonFlag = False, connection: ConnectionFlag = None) -> None:
+    """Wait for a job. Exit with 0 if every task succeeded; with one task, with its code."""
+    screen = Screen()
+    with connect(connection, screen.report_outage) as client:
+        foreground = Foreground(client, screen)
+        exit_code = foreground.attend(id)
+    if as_json:
+        print_json(_outcome(id, foreground.progress, exit_code))
+    raise typer.Exit(exit_code)
+
+
+@commands.command(rich_help_panel="Jobs")
+def logs(
+    id: IdArgument,
+    follow: Annotated[
+        bool, typer.Option("--follow", "-f", help="Go on until every task has ended.")
+    ] = False,
+    as_json: JsonFlag = False,
+    connection: ConnectionFlag = None,
+) -> None:
+    """Print what tasks wrote, each stream to its own."""
+    screen = Screen()
+    with connect(connection, screen.report_outage) as client:
+        progress = client.progress(id)
+        if progress.pending == progress.total:
+            screen.say(f"{progress.id} has yet to start; `offerd explain {progress.id}` says why")
+        if as_json:
+            print_json(output := _transcribe(client, progress.id, follow))
+            readable = not any(task.error for task in output)
+        else:
+            readable = screen.relay(client.logs(progress.id, follow=follow), progress.total > 1)
+    raise typer.Exit(0 if readable else 1)
+
+
+@commands.command(rich_help_panel="Jobs")
+def kill(id: IdArgument, as_json: JsonFlag = False, connection: ConnectionFlag = None) -> None:
+    """Stop a job or a task, or tear a framework down."""
+    with connect(connection) as client:
+        killed = client.kill(id)
+    if as_json:
+        print_json(killed)
+    elif killed.tasks:
+        typer.echo(f"{printable(killed.id)}: stopping {plural(killed.tasks, 'task')}")
+    else:
+        typer.echo(f"{printable(killed.id)}: no task was pending or running")
+
+
+def _attend_for_json(client: Client, foreground: Foreground, job_id: str) -> int:
+    output: list[Transcript] = []
+    exit_code = foreground.attend(job_id, lambda: output.extend(_transcribe(client, job_id, True)))
+    print_json(_outcome(job_id, foreground.progress, exit_code) | {"output": output})
+    return exit_code
+
+
+def _transcribe(client: Client, id: str, follow: bool) -> tuple[Transcript, ...]:
+    from offerd.client.blocking import transcribe
+
+    return transcribe(client.logs(id, follow=follow))
+
+
+def _outcome(id: str, progress: Progress | None, exit_code: int) -> dict[str, object]:
+    return {"id": id, "exit_code": exit_code} | (plain(progress) if progress else {})

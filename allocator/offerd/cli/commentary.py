@@ -1,0 +1,104 @@
+"""Tells the user how a job is going: its progress, why it waits, and how it ended."""
+
+from __future__ import annotations
+
+import re
+import time
+from typing import TYPE_CHECKING
+
+from offerd.cli.explanation import explain_briefly
+from offerd.cli.screen import Screen
+from offerd.cli.text import duration, plural
+from offerd.errors import OfferdError
+
+if TYPE_CHECKING:
+    from offerd.client.blocking import Client
+    from offerd.client.views import Explanation, Progress
+
+FIRST_EXPLAIN_SECONDS = 1.0
+LONGEST_EXPLAIN_SECONDS = 5.0
+BAR_SECONDS = 0.1
+BAR_CELLS = 20
+LINE_SECONDS = 5.0  # Without a terminal: the least time between two lines of progress,
+LINE_STEPS = 20  # and the most lines in all.
+
+
+class Commentary:
+    def __init__(self, client: Client, screen: Screen) -> None:
+        self._client = client
+        self._screen = screen
+        self._started_at = self._shown_at = time.monotonic()
+        self._shown_step = 0
+        self._pending: int | None = None
+        self._explain_seconds = FIRST_EXPLAIN_SECONDS
+        self._explain_at = 0.0
+        self._reason: object = None
+
+    def update(self, progress: Progress) -> None:
+        """Call this on any news, and now and then without."""
+        now = time.monotonic()
+        if progress.pending != self._pending:  # The queue moves, so nothing is stuck yet.
+            if self._reason and progress.total == 1 and progress.running:
+                self._screen.say(f"{progress.id} starts, after {self._elapsed()}")
+            self._pending = progress.pending
+            self._explain_at = now + self._explain_seconds
+        elif progress.pending and now >= self._explain_at:
+            self._explain(progress)
+            self._explain_seconds = min(2 * self._explain_seconds, LONGEST_EXPLAIN_SECONDS)
+            self._explain_at = now + self._explain_seconds
+        if progress.total > 1:
+            self._show(progress, now)
+
+    def conclude(self, progress: Progress) -> None:
+        failure = progress.first_failure
+        cause = f": {failure.message}" if failure and failure.message else ""
+        if progress.total > 1:
+            self._screen.say(f"{progress.id}: {_counts(progress)}, in {self._elapsed()}")
+            if failure and progress.failed + progress.lost:
+                self._screen.say(f"the first failure{cause}; see `offerd ps {progress.id}`")
+        elif progress.exit_code and not (failure and failure.reason == "exited"):
+            # A plain exit code is the task's own word, and is passed on without comment.
+            state = failure.state if failure else "killed"
+            verb = "failed" if state == "failed" else f"was {state}"
+            self._screen.say(f"{progress.id} {verb}{cause}")
+
+    def _explain(self, progress: Progress) -> None:
+        try:
+            explanation = self._client.explain(progress.id)
+        except OfferdError:
+            return  # The job or the master is gone, which the watch will report.
+        reason = _gist(explanation)
+        if explanation.pending and not explanation.fits and reason != self._reason:
+            self._reason = reason
+            waiting = f"has {plural(explanation.pending, 'task')}" if progress.total > 1 else "is"
+            self._screen.say(f"{progress.id} {waiting} waiting: {explain_briefly(explanation)}")
+
+    def _show(self, progress: Progress, now: float) -> None:
+        tally = f"{progress.ended:,}/{progress.total:,}"
+        step = LINE_STEPS * progress.ended // progress.total
+        if self._screen.has_bar:
+            if now >= self._shown_at + BAR_SECONDS:
+                bar = ("#" * (BAR_CELLS * progress.ended // progress.total)).ljust(BAR_CELLS, ".")
+                self._screen.draw_bar(f"[{bar}] {tally} {self._elapsed()}  {_counts(progress)}")
+                self._shown_at = now
+        elif step > self._shown_step and now >= self._shown_at + LINE_SECONDS and not progress.done:
+            self._screen.say(f"{progress.id}: {tally} ended ({_counts(progress)})")
+            self._shown_at, self._shown_step = now, step
+
+    def _elapsed(self) -> str:
+        return duration(time.monotonic() - self._started_at)
+
+
+def _gist(explanation: Explanation) -> tuple[str, frozenset[str]]:
+    """The reason without its figures, which change with every load report."""
+    messages = (f"{each.predicate} {each.message}" for each in explanation.rejections)
+    figure = re.compile(r"[\d.,]+( [MG]iB)?")
+    return "agents" if explanation.agents else "none", frozenset(
+        figure.sub("", m) for m in messages
+    )
+
+
+def _counts(progress: Progress) -> str:
+    states = ("finished", "failed", "killed", "lost", "running", "pending")
+    counts = {state: getattr(progress, state) for state in states}
+    return ", ".join(f"{count:,} {state}" for state, count in counts.items() if count)

@@ -1,0 +1,107 @@
+"""Stays with a job until it ends, or until the user has had enough."""
+
+from __future__ import annotations
+
+import math
+import signal
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from queue import Empty, SimpleQueue
+from typing import TYPE_CHECKING
+
+from offerd.cli.commentary import Commentary
+from offerd.cli.screen import Screen
+from offerd.errors import OfferdError
+
+if TYPE_CHECKING:
+    from offerd.client.blocking import Client
+    from offerd.client.views import Progress
+
+TICK_SECONDS = 0.25
+STOP_SECONDS = 8.0  # Outlasts the default grace period.
+
+
+class Foreground:
+    """Threads read the streams. The main thread only waits, so it always hears a signal."""
+
+    def __init__(self, client: Client, screen: Screen) -> None:
+        self.progress: Progress | None = None
+        self._client = client
+        self._screen = screen
+        self._wakeups: SimpleQueue[None] = SimpleQueue()  # Safe in a signal handler.
+        self._working: set[Callable[[], object]] = set()
+        self._error: Exception | None = None
+        self._signals: list[int] = []
+        self._leave_at = math.inf
+
+    def kill_on_signals(self) -> None:
+        """Call this before submitting, so that no job is left behind by an early Ctrl-C."""
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, lambda number, _: self._interrupt(number))
+
+    def attend(self, id: str, read_output: Callable[[], object] | None = None) -> int:
+        """Return the exit code."""
+        commentary = Commentary(self._client, self._screen)
+        self._start(lambda: self._watch(id))
+        if read_output:
+            self._start(read_output)
+        try:
+            while self._working and not self._error and self._is_worth_waiting(id):
+                if self.progress and not self._signals:
+                    commentary.update(self.progress)
+                with suppress(Empty):
+                    self._wakeups.get(timeout=TICK_SECONDS)
+        finally:
+            self._screen.draw_bar("")
+        if self._signals:
+            if not (self.progress and self.progress.done):
+                self._screen.say(f"{id} is still stopping; see `offerd ps {id}`")
+            return 128 + self._signals[0]
+        if isinstance(self._error, OfferdError) and self.progress and not self.progress.done:
+            raise OfferdError(f"{self._error}\nThe job goes on: `offerd wait {id}` returns to it")
+        if self._error:
+            raise self._error
+        assert self.progress and self.progress.exit_code is not None  # noqa: PT018
+        commentary.conclude(self.progress)
+        return self.progress.exit_code
+
+    def _is_worth_waiting(self, id: str) -> bool:
+        if self._signals and self._leave_at == math.inf:
+            try:
+                self._client.kill(id)
+            except OfferdError as error:
+                raise OfferdError(f"{error}\nThe job goes on: try `offerd kill {id}`") from None
+            self._leave_at = time.monotonic() + STOP_SECONDS
+            if self._signals[0] != signal.SIGPIPE:
+                self._screen.say(f"killing {id}")
+        return len(self._signals) < 2 and time.monotonic() < self._leave_at
+
+    def _watch(self, id: str) -> None:
+        for progress in self._client.watch(id):
+            self.progress = progress
+            self._screen.end_outage()
+            self._wake()
+
+    def _start(self, work: Callable[[], object]) -> None:
+        def guarded() -> None:
+            try:
+                work()
+            except BrokenPipeError:  # Nobody reads the output: end the job, as a shell would.
+                self._interrupt(signal.SIGPIPE)
+            except Exception as error:
+                self._error = error
+            self._working.remove(work)
+            self._wake()
+
+        self._working.add(work)
+        threading.Thread(target=guarded, daemon=True).start()
+
+    def _interrupt(self, number: int) -> None:
+        self._signals.append(number)
+        self._wake()
+
+    def _wake(self) -> None:
+        if self._wakeups.empty():
+            self._wakeups.put(None)

@@ -1,0 +1,98 @@
+"""Shares standard output and error among tasks' bytes, offerd's remarks and a progress bar."""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
+from offerd.cli.text import remark
+from offerd.errors import OfferdError, Unreachable
+
+if TYPE_CHECKING:
+    from offerd.client.views import Output
+
+STDOUT, STDERR = 1, 2
+LONGEST_LINE_BYTES = 2**20
+_ERASE_LINE = b"\r\x1b[K"
+
+
+class Screen:
+    def __init__(self) -> None:
+        self._terminals = {each for each in (STDOUT, STDERR) if os.isatty(each)}
+        self.has_bar = STDERR in self._terminals and os.environ.get("TERM") != "dumb"
+        self._bar = b""
+        self._stderr_lock = threading.Lock()
+        self._mid_line = False  # A task's last bytes beside our remarks did not end their line.
+        self._in_outage = False
+
+    def say(self, message: str) -> None:
+        opening = "\n" if self._mid_line else ""
+        self._write(STDERR, f"{opening}{remark(message)}\n".encode())
+
+    def report_outage(self, error: Unreachable) -> None:
+        """Say it once, though each open stream notices."""
+        was_in_outage, self._in_outage = self._in_outage, True
+        if not was_in_outage:
+            self.say("lost the master; tasks go on, and so will this when it is back")
+
+    def end_outage(self) -> None:
+        self._in_outage = False
+
+    def draw_bar(self, text: str) -> None:
+        """Keep `text` on the terminal's last line, in place of what was there."""
+        with self._stderr_lock:
+            if self._bar or text:
+                room = (os.get_terminal_size(STDERR).columns or 80) - 1
+                self._bar = text[:room].encode()
+                _write_all(STDERR, _ERASE_LINE + self._bar)
+
+    def relay(self, pieces: Iterable[Output], whole_lines: bool) -> bool:
+        """Pass tasks' output on, and return whether all of it could be read."""
+        readable = True
+        unfinished: dict[tuple[str, int], bytes] = {}
+        for piece in pieces:
+            for descriptor, data in ((STDOUT, piece.stdout), (STDERR, piece.stderr)):
+                if whole_lines:
+                    key = (piece.task_id, descriptor)
+                    data, rest = _split_lines(unfinished.pop(key, b"") + data, piece.last)
+                    if rest:
+                        unfinished[key] = rest
+                if data:
+                    self._write(descriptor, data)
+            if piece.error:
+                readable = False
+                self.say(f"cannot read the output of {piece.task_id}: {piece.error}")
+        return readable
+
+    def _write(self, descriptor: int, data: bytes) -> None:
+        if descriptor == STDOUT and STDOUT not in self._terminals:
+            _write_all(STDOUT, data)  # A full pipe must not hold our remarks up.
+            return
+        with self._stderr_lock:
+            if self._bar:
+                _write_all(STDERR, _ERASE_LINE)
+            _write_all(descriptor, data)
+            self._mid_line = not data.endswith(b"\n")
+            _write_all(STDERR, self._bar)
+
+
+def _split_lines(data: bytes, last: bool) -> tuple[bytes, bytes]:
+    """Return the whole lines, and the rest. A task's last line is ended for it."""
+    end = data.rfind(b"\n") + 1
+    lines, rest = data[:end], data[end:]
+    if rest and last:
+        return data + b"\n", b""
+    return (data, b"") if len(rest) > LONGEST_LINE_BYTES else (lines, rest)
+
+
+def _write_all(descriptor: int, data: bytes) -> None:
+    # Unbuffered: Python aborts at exit if another thread is blocked inside `sys.stdout`.
+    try:
+        while data:
+            data = data[os.write(descriptor, data) :]
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        raise OfferdError(f"cannot write the output: {error.strerror}") from None

@@ -1,0 +1,53 @@
+"""Chooses the directory and the environment of a task that `offerd run` starts."""
+
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+
+from offerd.cli.text import say
+from offerd.errors import Invalid
+
+
+def shared_directory(shared_paths: Iterable[str]) -> Path | None:
+    """The caller's directory as every host knows it, if it is under a shared path."""
+    for shared in map(Path, shared_paths):
+        # On this host the shared path may be a link, which the caller's directory never shows.
+        if (here := _caller_directory()).is_relative_to(local := shared.resolve()):
+            return shared / here.relative_to(local)
+    return None
+
+
+def named_directory(path: Path) -> Path:
+    return path if path.is_absolute() else (_caller_directory() / path).resolve()
+
+
+def inherited_environment(environment: Mapping[str, str], token: str) -> dict[str, str]:
+    """The caller's variables, less offerd's own and any that holds the token."""
+    kept = {}
+    for name, value in environment.items():
+        text = f"{name}={value}"
+        if not name or name.startswith("OFFERD_") or (token and token in text):
+            continue
+        try:
+            text.encode()
+        except UnicodeEncodeError:
+            say(f"the variable {name} is left out, as it is not valid UTF-8 text")
+        else:
+            kept[name] = value
+    return kept
+
+
+def parse_assignments(assignments: Iterable[str]) -> dict[str, str]:
+    variables = {}
+    for assignment in assignments:
+        name, equals, value = assignment.partition("=")
+        if not equals:
+            raise Invalid(f'--env takes NAME=VALUE; to pass yours on, write {name}="${name}"')
+        variables[name] = value
+    return variables
+
+
+def _caller_directory() -> Path:
+    try:
+        return Path.cwd()
+    except FileNotFoundError:
+        raise Invalid("the current directory no longer exists") from None

@@ -1,0 +1,73 @@
+"""Spells values for people and for programs."""
+
+import json
+import sys
+from collections.abc import Mapping
+from dataclasses import fields
+from typing import Any
+
+import typer
+
+from offerd.core.resources import MILLI, describe, format_milli
+from offerd.core.resources.amounts import SIZED
+
+ABSENT = "-"
+
+
+def printable(text: str) -> str:
+    """Spell out control characters, so that a terminal does not obey them."""
+    if text.isprintable():
+        return text
+    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
+
+
+def remark(message: str) -> str:
+    """What offerd itself says, marked so that it stands apart from tasks' output."""
+    return "offerd: " + "\n".join(map(printable, message.split("\n")))
+
+
+def say(message: str) -> None:
+    typer.echo(remark(message), err=True)
+
+
+def print_json(document: object) -> None:
+    indent = 2 if sys.stdout.isatty() else None
+    typer.echo(json.dumps(document, indent=indent, default=plain))
+
+
+def plain(value: Any) -> Any:
+    """Turn bytes into text, and a dataclass into a dictionary."""
+    if isinstance(value, bytes):
+        return value.decode(errors="replace")
+    return {field.name: getattr(value, field.name) for field in fields(value)}
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def amount(name: str, value: float) -> str:
+    """Spell an amount for a table's cell: "1.5", "512M", "2.5G"."""
+    if name not in SIZED or not value:
+        return format_milli(round(value * MILLI))
+    for unit, mib in (("T", 1024**2), ("G", 1024)):
+        if value >= mib:
+            return f"{round(value / mib, 1):g}{unit}"
+    return f"{round(value, 1):g}M"
+
+
+def amounts(values: Mapping[str, float]) -> str:
+    """Spell amounts for a sentence: "1.5 cpus, 2 GiB mem"."""
+    return ", ".join(describe(name, round(value * MILLI)) for name, value in values.items())
+
+
+def duration(seconds: float) -> str:
+    """Spell a time in its two largest units: "42s", "3m07s", "2d04h"."""
+    minutes, seconds = divmod(max(0, int(seconds)), 60)
+    hours, minutes = divmod(minutes, 60)
+    days, hours = divmod(hours, 24)
+    if days:
+        return f"{days}d{hours:02}h"
+    if hours:
+        return f"{hours}h{minutes:02}m"
+    return f"{minutes}m{seconds:02}s" if minutes else f"{seconds}s"
