@@ -1,1 +1,68 @@
-"""Share hosts among frameworks by safe, fair resource offers."""
+"""Share hosts among frameworks by safe, fair resource offers.
+
+The SDK's names load on first use, so importing any part of offerd costs only that part.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from offerd.client.blocking import Client
+    from offerd.client.events import Event, Offer, Refusal, Rescind, Update
+    from offerd.client.framework import Framework
+    from offerd.client.tasks import Task, TaskSpec
+    from offerd.connection import Connection
+    from offerd.core.command import Command
+    from offerd.core.resources import Resources, parse_resources
+    from offerd.core.status import Status, TaskState
+    from offerd.errors import Conflict, Invalid, NotFound, OfferdError, Unauthenticated, Unreachable
+
+__all__ = [
+    "Client",
+    "Command",
+    "Conflict",
+    "Connection",
+    "Event",
+    "Framework",
+    "Invalid",
+    "NotFound",
+    "Offer",
+    "OfferdError",
+    "Refusal",
+    "Rescind",
+    "Resources",
+    "Status",
+    "Task",
+    "TaskSpec",
+    "TaskState",
+    "Unauthenticated",
+    "Unreachable",
+    "Update",
+    "parse_resources",
+]
+
+# Searched in order, the lightest first.
+_MODULES = (
+    "errors",
+    "core.status",
+    "core.command",
+    "core.resources",
+    "connection",
+    "client.tasks",
+    "client.events",
+    "client.framework",
+    "client.blocking",
+)
+
+if not TYPE_CHECKING:  # Or a type checker would accept any misspelt name.
+
+    def __getattr__(name: str) -> object:
+        if name in __all__:
+            for module in _MODULES:
+                if value := getattr(import_module(f"offerd.{module}"), name, None):
+                    globals()[name] = value
+                    return value
+        raise AttributeError(f"module 'offerd' has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return __all__

@@ -1,0 +1,80 @@
+"""What a framework is told."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from offerd.client.tasks import ResourcesLike, Task, as_shape
+from offerd.core.resources import Resources
+from offerd.core.status import Status
+from offerd.v1 import framework_pb2 as pb
+from offerd.wire import decode_resources
+
+
+@dataclass(frozen=True, slots=True)
+class Offer:
+    """Resources of one agent, held until they are accepted, declined or rescinded."""
+
+    id: str
+    agent: str
+    hostname: str
+    attributes: Mapping[str, str]
+    role: str
+    resources: Resources
+    request_id: str  # Empty in a classic offer.
+    task_count: int  # How many of the request's tasks it holds.
+    expires_in_seconds: float  # From when it was made.
+
+    def fits(self, resources: ResourcesLike) -> int:
+        """How many tasks of this shape it holds."""
+        shape, held = as_shape(resources), self.resources.counts
+        count = min(held.get(name, 0) // milli for name, milli in shape.counts.items())
+        if shape.discrete:  # Particular ports or devices serve one task at most.
+            return min(count, int(self.resources.contains(Resources({}, shape.discrete))))
+        return count
+
+
+@dataclass(frozen=True, slots=True)
+class Rescind:
+    """An offer is void."""
+
+    offer: Offer
+    reason: str
+
+
+@dataclass(frozen=True, slots=True)
+class Update:
+    """A task has moved on. `task.status` may already be further ahead than `status`."""
+
+    task: Task
+    status: Status
+
+
+@dataclass(frozen=True, slots=True)
+class Refusal:
+    """A call changed nothing. After a refused `accept`, each of its tasks gets a last Update."""
+
+    message: str
+    stale: bool  # The offer was gone, so the same tasks may well run on another.
+
+
+Event = Offer | Rescind | Update | Refusal
+
+
+def decode_offer(message: pb.Offer) -> Offer:
+    return Offer(
+        id=message.offer_id,
+        agent=message.agent,
+        hostname=message.hostname,
+        attributes=dict(message.attributes),
+        role=message.role,
+        resources=decode_resources(message.resources),
+        request_id=message.request_id,
+        task_count=message.task_count,
+        expires_in_seconds=message.expires_in_seconds,
+    )
+
+
+def decode_refusal(message: pb.Refusal) -> Refusal:
+    return Refusal(message.message, stale=message.code == pb.REFUSAL_CODE_STALE_OFFER)

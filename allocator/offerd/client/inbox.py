@@ -1,0 +1,45 @@
+"""Events that wait for the user, and the offers that the user holds."""
+
+import asyncio
+from collections import OrderedDict
+
+from offerd.client.events import Event, Offer, Rescind
+from offerd.errors import OfferdError
+
+
+class Inbox:
+    """An offer that is rescinded unread vanishes, so an unread inbox does not grow with time."""
+
+    def __init__(self) -> None:
+        self.offers: dict[str, Offer] = {}  # Neither answered nor rescinded.
+        self._unread: OrderedDict[int, Event] = OrderedDict()  # By `id()`.
+        self._arrived = asyncio.Event()
+        self._closed = False
+        self._error: OfferdError | None = None
+
+    def put(self, event: Event) -> None:
+        if isinstance(event, Offer):
+            self.offers[event.id] = event
+        self._unread[id(event)] = event
+        self._arrived.set()
+
+    def rescind(self, offer_id: str, reason: str) -> None:
+        offer = self.offers.pop(offer_id, None)
+        if offer and not self._unread.pop(id(offer), None):
+            self.put(Rescind(offer, reason))
+
+    def rescind_all(self, reason: str) -> None:
+        for offer_id in list(self.offers):
+            self.rescind(offer_id, reason)
+
+    def close(self, error: OfferdError | None) -> None:
+        self._closed, self._error = True, error
+        self._arrived.set()
+
+    async def get(self) -> Event:
+        while not self._unread:
+            if self._closed:
+                raise self._error or StopAsyncIteration
+            self._arrived.clear()
+            await self._arrived.wait()
+        return self._unread.popitem(last=False)[1]

@@ -1,0 +1,156 @@
+"""The stream to the master: batched, watched for silence, and opened again when it breaks."""
+
+import asyncio
+import itertools
+import logging
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from typing import Protocol
+
+import grpc
+
+from offerd import rpc
+from offerd.connection import Connection
+from offerd.errors import Conflict, OfferdError, Unreachable
+from offerd.v1 import framework_pb2 as pb
+from offerd.v1.framework_pb2_grpc import FrameworkServiceStub
+
+CONNECT_SECONDS = 10.0
+
+log = logging.getLogger(__name__)
+
+
+class Outbox:
+    """Calls for the next message. The writer runs once the present wake-up of the loop is over."""
+
+    def __init__(self) -> None:
+        self.due = asyncio.Event()
+        self._calls: list[pb.Call] = []
+        self._call_ids = itertools.count(1)
+
+    def new_call_id(self) -> int:
+        return next(self._call_ids)
+
+    def send(self, call: pb.Call) -> None:
+        self._calls.append(call)
+        self.due.set()
+
+    def take(self) -> list[pb.Call]:
+        calls, self._calls = self._calls, []
+        self.due.clear()
+        return calls
+
+
+class Peer(Protocol):
+    """The state behind the stream."""
+
+    @property
+    def tearing_down(self) -> bool: ...
+
+    def greet(self) -> list[pb.Call]:
+        """A stream opens, and all that was sent before may be lost. Return its first calls."""
+
+    def flush(self) -> list[pb.Call]: ...
+
+    def receive(self, event: pb.Event) -> None: ...
+
+    def disconnected(self) -> None: ...
+
+
+class Link:
+    def __init__(self, connection: Connection, peer: Peer, due: asyncio.Event) -> None:
+        self.connected = False
+        self._connection = connection
+        self._peer = peer
+        self._due = due
+        self._heartbeat_seconds = CONNECT_SECONDS
+        self._delays: Iterator[float] | None = None  # None until a master has answered.
+
+    async def run(self) -> None:
+        """Return after a teardown, and raise what trying again cannot cure."""
+        masters = self._connection.masters
+        for attempt, address in enumerate(itertools.cycle(masters), start=1):
+            try:
+                await self._converse(address)
+                return
+            except Unreachable as error:
+                if self._delays is None and attempt >= len(masters):
+                    raise
+                if self.connected:
+                    log.warning("reconnecting: %s", error)
+            finally:
+                self.connected = False
+                self._peer.disconnected()
+            await asyncio.sleep(next(self._delays) if self._delays else 0)
+
+    async def _converse(self, address: str) -> None:
+        async with rpc.open_async_channel(address) as channel:
+            call = FrameworkServiceStub(channel).Subscribe(
+                metadata=rpc.credentials(self._connection)
+            )
+            writer = asyncio.create_task(self._write(call, self._peer.greet()))
+            try:
+                await self._read(call)
+            except TimeoutError:
+                raise Unreachable(f"the master at {address} does not answer") from None
+            except grpc.RpcError as error:
+                raise self._translate(error, address) from None
+            finally:
+                writer.cancel()
+        if not self._peer.tearing_down:
+            raise Unreachable(f"the master at {address} ended the stream")
+
+    def _translate(self, error: grpc.RpcError, address: str) -> OfferdError:
+        if error.code() == grpc.StatusCode.ABORTED:
+            return Conflict("another process has resumed this framework")
+        translated = rpc.translate(error, address)
+        if type(translated) is OfferdError:  # Such as a write that met a closing stream.
+            return Unreachable(f"the stream to the master at {address} broke: {translated}")
+        return translated
+
+    async def _read(
+        self, call: "grpc.aio.StreamStreamCall[pb.SubscribeRequest, pb.SubscribeResponse]"
+    ) -> None:
+        loop = asyncio.get_running_loop()
+        async with asyncio.timeout(CONNECT_SECONDS) as silence:
+            async for message in call:
+                for event in message.events:
+                    if not self.connected:
+                        self._subscribed(event.subscribed)
+                    self._peer.receive(event)
+                silence.reschedule(loop.time() + rpc.MISSED_HEARTBEATS * self._heartbeat_seconds)
+
+    def _subscribed(self, event: pb.Subscribed) -> None:
+        self.connected = True
+        self._delays = rpc.backoff_seconds()
+        self._heartbeat_seconds = event.heartbeat_seconds
+        self._due.set()  # The writer has yet to learn the period.
+
+    async def _write(
+        self,
+        call: "grpc.aio.StreamStreamCall[pb.SubscribeRequest, pb.SubscribeResponse]",
+        calls: list[pb.Call],
+    ) -> None:
+        loop = asyncio.get_running_loop()
+        with suppress(grpc.RpcError, asyncio.InvalidStateError):  # The reader learns the cause.
+            while True:
+                for message in pack(calls):
+                    await call.write(message)
+                heartbeat = loop.call_later(self._heartbeat_seconds, self._due.set)
+                await self._due.wait()
+                heartbeat.cancel()
+                calls = self._peer.flush()
+
+
+def pack(calls: Iterable[pb.Call]) -> Iterator[pb.SubscribeRequest]:
+    """Yield at least one message: an empty one is a heartbeat."""
+    batch: list[pb.Call] = []
+    batch_bytes = 0
+    for call in calls:
+        call_bytes = call.ByteSize()
+        if batch and batch_bytes + call_bytes > rpc.BATCH_BYTES:
+            yield pb.SubscribeRequest(calls=batch)
+            batch, batch_bytes = [], 0
+        batch.append(call)
+        batch_bytes += call_bytes
+    yield pb.SubscribeRequest(calls=batch)

@@ -1,0 +1,79 @@
+"""The declared requests, as the master should have them."""
+
+from collections import deque
+from dataclasses import dataclass
+
+from offerd.client.link import Outbox
+from offerd.core.resources import Resources
+from offerd.errors import Invalid
+from offerd.v1 import framework_pb2 as pb
+from offerd.wire import encode_resources
+
+MAX_REQUESTS = 1_000  # The master's limit, so no more cancellations than this can be in doubt.
+
+
+@dataclass(slots=True)
+class _Request:
+    call_id: int
+    role: str
+    shape: Resources
+    total: int = 0
+
+
+class Requests:
+    """However often a total changes in one wake-up of the loop, only the last value is sent."""
+
+    def __init__(self, outbox: Outbox) -> None:
+        self._outbox = outbox
+        self._declared: dict[str, _Request] = {}
+        self._changed: dict[str, _Request] = {}
+        self._cancelled: deque[str] = deque(maxlen=MAX_REQUESTS)
+
+    def declare(self, request_id: str, role: str, shape: Resources, total: int) -> None:
+        if not total:
+            self.cancel(request_id)
+            return
+        request = self._declared.get(request_id)
+        if request is None:
+            request = self._declared[request_id] = _Request(self._outbox.new_call_id(), role, shape)
+        elif (request.role, request.shape) != (role, shape):
+            raise Invalid(
+                f"request {request_id!r} is for {request.shape} in role {request.role!r}; "
+                "use another id, or cancel it first"
+            )
+        request.total = total
+        self._changed[request_id] = request
+        self._outbox.due.set()
+
+    def cancel(self, request_id: str) -> None:
+        self._declared.pop(request_id, None)
+        self._changed.pop(request_id, None)
+        self._cancelled.append(request_id)
+        self._outbox.send(_cancellation(request_id))
+
+    def sent_by(self, call_id: int) -> str:
+        """The id of the request that a call declared, if it declared one."""
+        return next((key for key, each in self._declared.items() if each.call_id == call_id), "")
+
+    def restore(self) -> None:
+        for request_id in set(self._cancelled) - self._declared.keys():
+            self._outbox.send(_cancellation(request_id))
+        self._changed = self._declared.copy()
+
+    def flush(self) -> list[pb.Call]:
+        changed, self._changed = self._changed, {}
+        return [_declaration(*item) for item in changed.items()]
+
+
+def _declaration(request_id: str, request: _Request) -> pb.Call:
+    message = pb.SetRequest(
+        request_id=request_id,
+        role=request.role,
+        resources=encode_resources(request.shape),
+        total=request.total,
+    )
+    return pb.Call(id=request.call_id, set_request=message)
+
+
+def _cancellation(request_id: str) -> pb.Call:
+    return pb.Call(set_request=pb.SetRequest(request_id=request_id, total=0))

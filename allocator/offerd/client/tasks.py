@@ -1,0 +1,98 @@
+"""A task as its framework describes it, and as it follows it."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+from collections.abc import Callable, Generator, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+from offerd.core.command import Command
+from offerd.core.resources import EMPTY, Resources, parse_resources
+from offerd.core.status import Status, TaskState
+from offerd.errors import Invalid, OfferdError
+
+CommandLike = Command | Sequence[str | os.PathLike[str]]
+ResourcesLike = Resources | str
+
+_parse_resources = lru_cache(maxsize=1024)(parse_resources)
+
+
+def as_command(command: CommandLike) -> Command:
+    if isinstance(command, str):
+        raise Invalid(f"a command is a list of words; for a shell, use ['sh', '-c', {command!r}]")
+    return command if isinstance(command, Command) else Command(tuple(map(os.fsdecode, command)))
+
+
+def as_resources(resources: ResourcesLike) -> Resources:
+    return _parse_resources(resources) if isinstance(resources, str) else resources
+
+
+def as_shape(resources: ResourcesLike) -> Resources:
+    if shape := as_resources(resources):
+        return shape
+    raise Invalid("a task must ask for something, as in 'cpus:1;mem:256'")
+
+
+@dataclass(frozen=True, slots=True)
+class TaskSpec:
+    """A task to launch on an offer."""
+
+    command: CommandLike
+    resources: ResourcesLike = ""  # Empty, on an offer that answers a request: its shape.
+    id: str = ""  # Empty: a new one.
+
+
+class Task:
+    """One run of a command. Awaiting it gives its terminal status, whether good or bad."""
+
+    def __init__(
+        self, task_id: str, on_kill: Callable[[Task], None], on_awaited: Callable[[Task], None]
+    ) -> None:
+        self.id = task_id
+        self.status = Status(TaskState.PENDING)
+        # These three are empty until the master has reported on it.
+        self.agent = ""
+        self.launch_id = ""  # What `offerd logs` and `offerd ps` know it by.
+        self.resources = EMPTY
+        self._on_kill = on_kill
+        self._on_awaited = on_awaited
+        self._error: OfferdError | None = None
+        self._changed: asyncio.Event | None = None  # Made on demand: most tasks have no waiter.
+
+    @property
+    def done(self) -> bool:
+        return self.status.state.terminal
+
+    def kill(self) -> None:
+        """Stop it, or take it off the queue. Await it to know that it has ended."""
+        self._on_kill(self)
+
+    async def started(self) -> None:
+        """Wait until it is running or has ended."""
+        while self.status.state in (TaskState.PENDING, TaskState.STAGING):
+            await self._next_change()
+
+    def __await__(self) -> Generator[Any, None, Status]:
+        while not self.done:
+            yield from self._next_change().__await__()
+        self._on_awaited(self)
+        return self.status
+
+    def __repr__(self) -> str:
+        return f"<Task {self.id!r} {self.status.state}>"
+
+    async def _next_change(self) -> None:
+        if self._error:
+            raise self._error
+        self._changed = self._changed or asyncio.Event()
+        await self._changed.wait()
+
+    def _move(self, status: Status, error: OfferdError | None = None) -> None:
+        """For the ledger alone. With `error`, nothing more will be heard of the task."""
+        self.status, self._error = status, error
+        if self._changed:
+            self._changed.set()
+            self._changed = None
