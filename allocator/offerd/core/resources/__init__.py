@@ -1,6 +1,7 @@
 """Exact resources: scalars in thousandths, ranges and sets."""
 
 from offerd.core.resources.amounts import MILLI, describe, format_milli, to_milli
+from offerd.core.resources.cutting import cap, check_shape, take
 from offerd.core.resources.ranges import Ranges
 from offerd.core.resources.text import (
     parse_attributes,
@@ -25,6 +26,8 @@ __all__ = [
     "Quantities",
     "Ranges",
     "Resources",
+    "cap",
+    "check_shape",
     "describe",
     "format_milli",
     "parse_attributes",
@@ -32,5 +35,6 @@ __all__ = [
     "parse_resources",
     "parse_scalar",
     "split_key",
+    "take",
     "to_milli",
 ]

@@ -9,11 +9,7 @@ from offerd.core.names import DEFAULT_ROLE, check_name
 from offerd.core.resources.amounts import SIZED, to_milli
 from offerd.core.resources.ranges import Ranges
 from offerd.core.resources.vector import Entry, Resources, Value
-from offerd.errors import Invalid, suggest
-
-WELL_KNOWN = ("cpus", "mem", "disk", "ports", "gpus")
-# Any name can be a resource, but these are all but certainly slips.
-_SLIPS = {"cpu": "cpus", "cores": "cpus", "memory": "mem", "ram": "mem", "gpu": "gpus"}
+from offerd.errors import Invalid
 
 _ENTRY = re.compile(r"([^():]*?)\s*(?:\(([^()]*)\))?\s*:\s*(.*)", re.DOTALL)
 _SIZE = re.compile(r"(.*?\d\.?)\s*([kmgt])(?:i?b|i)?", re.IGNORECASE)
@@ -28,12 +24,7 @@ def parse_resources(text: str, default_role: str = DEFAULT_ROLE) -> Resources:
 def parse_entries(text: str, default_role: str = DEFAULT_ROLE) -> list[Entry]:
     """Keep entries as they were written, so that `gpus:0` can be told from no mention."""
     read = _json_entries if text.lstrip().startswith(("[", "{")) else _text_entries
-    entries = list(read(text, default_role))
-    for name, _, _ in entries:
-        meant = _SLIPS.get(name.lower(), name.lower())
-        if meant != name and meant in WELL_KNOWN:
-            raise Invalid(f"unknown resource {name!r}{suggest(meant, WELL_KNOWN)}")
-    return entries
+    return list(read(text, default_role))
 
 
 def parse_scalar(name: str, text: str) -> int:

@@ -8,13 +8,16 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 from offerd.core.names import DEFAULT_ROLE, check_name, check_role, is_within
-from offerd.core.resources.amounts import MILLI, format_milli
+from offerd.core.resources.amounts import MILLI, format_milli, to_milli
 from offerd.core.resources.ranges import Ranges
 from offerd.errors import Invalid
 
 Value = int | Ranges | frozenset[str]
 Quantities = Mapping[str, int]  # Thousandths by resource name, whatever the reservation.
 
+_WELL_KNOWN = ("cpus", "mem", "disk", "ports", "gpus")
+# Any name can be a resource, but these are all but certainly slips.
+_SLIPS = {"cpu": "cpus", "cores": "cpus", "memory": "mem", "ram": "mem", "gpu": "gpus"}
 _NAME = re.compile(r"\w[\w./-]*")
 _ITEM = re.compile(r"[^\s,;{}]+")
 
@@ -61,7 +64,7 @@ class Resources:
                 raise Invalid(f"{name} is given as two different types")
             key = name if role == DEFAULT_ROLE else f"{name}({role})"
             if value and isinstance(value, int):
-                scalars[key] = scalars.get(key, 0) + value
+                scalars[key] = to_milli(name, (scalars.get(key, 0) + value) / MILLI)
             elif value:
                 discrete[key] = discrete.get(key, value) | value
         return Resources(scalars, discrete)
@@ -75,8 +78,8 @@ class Resources:
     def quantities(self) -> Quantities:
         """The scalars by name. Shares are made of these."""
         if self._quantities is None:
-            reserved = "(" in "".join(self.scalars)
-            self._quantities = _sum_by_name(self.scalars.items()) if reserved else self.scalars
+            scalars = self.scalars
+            self._quantities = _sum_by_name(scalars.items()) if self.has_reservations else scalars
         return self._quantities
 
     @property
@@ -85,13 +88,22 @@ class Resources:
         if not self.discrete:
             return self.quantities
         if self._counts is None:
-            sizes = [(key, len(value) * MILLI) for key, value in self.discrete.items()]
-            self._counts = _sum_by_name([*self.scalars.items(), *sizes])
+            sizes = self.sizes
+            self._counts = _sum_by_name(sizes.items()) if self.has_reservations else sizes
         return self._counts
 
+    @property
+    def sizes(self) -> dict[str, int]:
+        """As `counts`, but by key."""
+        return self.scalars | {key: len(value) * MILLI for key, value in self.discrete.items()}
+
+    @property
+    def has_reservations(self) -> bool:
+        return "(" in "".join([*self.scalars, *self.discrete])
+
     def __add__(self, other: Resources) -> Resources:
-        if not self:
-            return other
+        if not self or not other:
+            return self or other
         scalars, discrete = self.scalars.copy(), self.discrete.copy()
         for key, milli in other.scalars.items():
             scalars[key] = scalars.get(key, 0) + milli
@@ -175,6 +187,9 @@ def _checked(entry: Entry) -> Entry:
     name, value, role = entry
     if not _NAME.fullmatch(check_name("resource name", name)):
         raise Invalid(f"{name!r} is not a valid resource name: use letters, digits and '_./-'")
+    meant = _SLIPS.get(name.lower(), name.lower())
+    if meant != name and meant in _WELL_KNOWN:
+        raise Invalid(f"unknown resource {name!r}; did you mean {meant!r}?")
     check_role(role)
     if name in ("cpus", "mem", "disk", "gpus") and not isinstance(value, int):
         raise Invalid(f"{name} must be a number")

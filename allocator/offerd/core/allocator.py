@@ -1,0 +1,102 @@
+"""The core's front door: events go in, effects come out, and the time is an argument."""
+
+from collections.abc import Callable, Sequence
+from random import Random
+from typing import Any
+
+from offerd.core import events
+from offerd.core.books.records import Record
+from offerd.core.effects import Effect, SendOffers
+from offerd.core.handlers import (
+    agents,
+    frameworks,
+    jobs,
+    launches,
+    offers,
+    requests,
+    roles,
+    tasks,
+    timers,
+)
+from offerd.core.handlers.restore import restore
+from offerd.core.rounds.round import is_due, run_round
+from offerd.core.settings import Settings
+from offerd.core.state import State
+from offerd.core.validate import validate
+
+HANDLERS: dict[type[events.Event], Callable[[State, Any], None]] = {
+    events.AgentRegistered: agents.register,
+    events.AgentDisconnected: agents.disconnect,
+    events.LoadReported: agents.report_load,
+    events.LaunchUpdated: tasks.update,
+    events.FrameworkSubscribed: frameworks.subscribe,
+    events.FrameworkDisconnected: frameworks.disconnect,
+    events.TornDown: frameworks.tear_down,
+    events.Suppressed: frameworks.suppress,
+    events.Revived: frameworks.revive,
+    events.RequestSet: requests.set_request,
+    events.Accepted: launches.accept,
+    events.Declined: offers.decline,
+    events.KillAsked: tasks.ask_to_kill,
+    events.Acknowledged: tasks.acknowledge,
+    events.Reconciled: tasks.reconcile,
+    events.JobSubmitted: jobs.submit,
+    events.JobKilled: jobs.kill,
+    events.RoleSet: roles.set_role,
+}
+
+
+class Allocator:
+    """Call `handle` for each event at hand, then `settle`, and `settle` again at `wake_at_ms`."""
+
+    def __init__(
+        self,
+        settings: Settings,
+        random: Random,
+        *,
+        epoch: int = 1,
+        records: Sequence[Record] = (),
+        now_ms: int = 0,
+    ) -> None:
+        self.state = State(settings, random, epoch)
+        for role in settings.roles:
+            self.handle(events.RoleSet(role), now_ms)
+        self.state.now_ms = now_ms
+        restore(self.state, records)
+
+    def handle(self, event: events.Event, now_ms: int) -> None:
+        """Apply one event, or raise an `OfferdError` and change nothing."""
+        self.state.now_ms = now_ms
+        HANDLERS[type(event)](self.state, event)
+        self._run_job_runners()
+
+    def settle(self, now_ms: int) -> list[Effect]:
+        """Do what has fallen due, run a round if anything changed, and hand over the effects."""
+        state = self.state
+        state.now_ms = now_ms
+        timers.run_due(state)
+        self._run_job_runners()
+        outgoing = []
+        for offer in run_round(state):
+            if offer.seat.framework.info.runs_jobs:
+                jobs.take_offer(state, offer)
+            else:
+                outgoing.append(offer)
+        if outgoing:
+            state.emit(SendOffers(outgoing))
+        effects, state.effects = state.effects, []
+        return effects
+
+    @property
+    def wake_at_ms(self) -> int | None:
+        """When `settle` next has something to do, if no event comes first."""
+        return self.state.now_ms if is_due(self.state) else timers.next_due_ms(self.state)
+
+    def validate(self) -> None:
+        validate(self.state)
+
+    def _run_job_runners(self) -> None:
+        if self.state.runner_inbox:
+            ended, self.state.runner_inbox = self.state.runner_inbox, []
+            for task in ended:
+                jobs.count_outcome(self.state, task)

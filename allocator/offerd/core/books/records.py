@@ -1,0 +1,112 @@
+"""What outlives a master. These are stored field by field, so a change here changes the format."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Annotated
+
+from pydantic import Field
+
+from offerd.core.command import Command
+from offerd.core.fields import ResourceText
+from offerd.core.names import DEFAULT_ROLE
+from offerd.core.resources import MILLI
+from offerd.core.status import Status, TaskState
+
+DEFAULT_FAILOVER_MS = 3_600_000
+
+
+@dataclass(frozen=True, slots=True)
+class AgentInfo:
+    id: str
+    name: str
+    resources: ResourceText
+    hostname: str = ""
+    attributes: Mapping[str, str] = field(default_factory=dict)
+    version: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class FrameworkInfo:
+    id: str
+    name: str
+    roles: tuple[str, ...] = (DEFAULT_ROLE,)
+    weight_milli: int = MILLI
+    failover_ms: int = DEFAULT_FAILOVER_MS
+    minimum_offer: ResourceText | None = None  # None: the cluster's.
+    declares_requests: bool = False
+    runs_jobs: bool = False  # A job runner, which lives in the core.
+
+
+@dataclass(eq=False, slots=True)
+class Request:
+    """A framework wants `total` tasks of one shape."""
+
+    framework_id: str
+    name: str
+    role: str
+    shape: ResourceText
+    total: int
+    serial: int  # Older requests have lower numbers, and are served first.
+    launched: int = 0
+    offered: Annotated[int, Field(exclude=True)] = 0
+
+    @property
+    def id(self) -> str:
+        return f"{self.framework_id}/{self.name}"
+
+    @property
+    def unplaced(self) -> int:
+        return self.total - self.launched - self.offered
+
+
+@dataclass(eq=False, slots=True)
+class Task:
+    id: str  # The launch id, unique in the cluster.
+    name: str  # The framework's own id for it.
+    framework_id: str
+    framework_name: str
+    role: str
+    agent_id: str
+    agent_name: str
+    resources: ResourceText
+    launched_ms: int
+    command: Command | None  # Dropped once it runs. A job holds one for all its tasks.
+    job_id: str = ""
+    index: int = 0
+    status: Status = field(default=Status(TaskState.STAGING))
+    ended_ms: int | None = None
+    kill_requested: bool = False
+    acknowledged: bool = False
+
+
+@dataclass(eq=False, slots=True)
+class Job:
+    """`count` tasks of one command. Those that wait have no record of their own."""
+
+    id: str
+    name: str
+    user: str
+    role: str
+    shape: ResourceText
+    command: Command
+    count: int = 1
+    submitted_ms: int = 0
+    launched: int = 0
+    cancelled: int = 0  # Killed before they were placed.
+    outcomes: dict[TaskState, int] = field(default_factory=dict)  # Of the launched ones.
+    first_failure: Status | None = None
+    ended_ms: int | None = None
+
+    @property
+    def pending(self) -> int:
+        return self.count - self.launched - self.cancelled
+
+    @property
+    def live(self) -> int:
+        return self.launched - sum(self.outcomes.values())
+
+    def task_name(self, index: int) -> str:
+        return self.id if self.count == 1 else f"{self.id}.{index}"
+
+
+Record = AgentInfo | FrameworkInfo | Request | Task | Job

@@ -1,0 +1,73 @@
+"""What the core asks of its shell: first store a batch's records, then send its messages."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from offerd.core.books.parties import Offer
+from offerd.core.books.records import Record, Task
+from offerd.core.command import Command
+from offerd.core.status import Status
+
+
+@dataclass(frozen=True, slots=True)
+class Save:
+    """Store the record as it stands at the end of the batch."""
+
+    record: Record
+
+
+@dataclass(frozen=True, slots=True)
+class Forget:
+    record: Record
+
+
+@dataclass(frozen=True, slots=True)
+class SendOffers:
+    offers: Sequence[Offer]  # A whole round's, to any number of frameworks.
+
+
+@dataclass(frozen=True, slots=True)
+class Rescind:
+    framework_id: str
+    offer_id: str
+    reason: str
+
+
+@dataclass(frozen=True, slots=True)
+class SendUpdate:
+    framework_id: str
+    task_name: str
+    status: Status
+    task: Task | None  # None for a task that the master does not know.
+
+
+@dataclass(frozen=True, slots=True)
+class Dismiss:
+    """A framework is gone for good."""
+
+    framework_id: str
+    reason: str
+
+
+@dataclass(frozen=True, slots=True)
+class Launch:
+    task: Task
+    command: Command
+    env: Mapping[str, str]  # What the task is told of itself, on top of the command's own.
+
+
+@dataclass(frozen=True, slots=True)
+class Kill:
+    agent_id: str
+    launch_id: str
+
+
+@dataclass(frozen=True, slots=True)
+class Confirm:
+    """Tell an agent that a launch's outcome is stored."""
+
+    agent_id: str
+    launch_id: str
+
+
+Effect = Save | Forget | SendOffers | Rescind | SendUpdate | Dismiss | Launch | Kill | Confirm

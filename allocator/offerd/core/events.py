@@ -1,0 +1,152 @@
+"""What can happen to the core."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from offerd.core.books.records import AgentInfo, FrameworkInfo, Job
+from offerd.core.command import Command
+from offerd.core.gate.load import Summary
+from offerd.core.resources import EMPTY, Resources
+from offerd.core.settings import RoleSettings
+from offerd.core.status import Status
+
+DEFAULT_REFUSE_MS = 5000
+
+
+@dataclass(frozen=True, slots=True)
+class AgentRegistered:
+    info: AgentInfo
+    launch_ids: Sequence[str] = ()  # All that the agent knows of.
+
+
+@dataclass(frozen=True, slots=True)
+class AgentDisconnected:
+    agent_id: str
+
+
+@dataclass(frozen=True, slots=True)
+class LoadReported:
+    agent_id: str
+    summaries: Mapping[str, Summary]  # By resource. One that is absent stays as it was.
+
+
+@dataclass(frozen=True, slots=True)
+class LaunchUpdated:
+    agent_id: str
+    launch_id: str
+    status: Status
+
+
+@dataclass(frozen=True, slots=True)
+class FrameworkSubscribed:
+    info: FrameworkInfo
+    suppressed_roles: Sequence[str] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class FrameworkDisconnected:
+    framework_id: str
+
+
+@dataclass(frozen=True, slots=True)
+class TornDown:
+    framework_id: str
+    reason: str = "it was torn down"
+
+
+@dataclass(frozen=True, slots=True)
+class Suppressed:
+    framework_id: str
+    roles: Sequence[str] = ()  # Empty: all.
+
+
+@dataclass(frozen=True, slots=True)
+class Revived:
+    framework_id: str
+    roles: Sequence[str] = ()  # Empty: all.
+
+
+@dataclass(frozen=True, slots=True)
+class RequestSet:
+    framework_id: str
+    name: str
+    shape: Resources
+    total: int
+    role: str = ""  # Empty: the framework's first.
+
+
+@dataclass(frozen=True, slots=True)
+class TaskSpec:
+    name: str
+    command: Command
+    resources: Resources = EMPTY  # Empty: the shape of the request that the offer answers.
+
+
+@dataclass(frozen=True, slots=True)
+class Accepted:
+    framework_id: str
+    offer_ids: Sequence[str]
+    tasks: Sequence[TaskSpec]
+    refuse_ms: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class Declined:
+    framework_id: str
+    offer_ids: Sequence[str]
+    refuse_ms: int = DEFAULT_REFUSE_MS  # Zero sets no filter; a negative one means the default.
+
+
+@dataclass(frozen=True, slots=True)
+class KillAsked:
+    framework_id: str
+    task_name: str
+
+
+@dataclass(frozen=True, slots=True)
+class Acknowledged:
+    framework_id: str
+    task_names: Sequence[str]
+
+
+@dataclass(frozen=True, slots=True)
+class Reconciled:
+    framework_id: str
+    task_names: Sequence[str] = ()  # Empty: all that are live or unacknowledged.
+
+
+@dataclass(frozen=True, slots=True)
+class JobSubmitted:
+    job: Job
+
+
+@dataclass(frozen=True, slots=True)
+class JobKilled:
+    job_id: str
+
+
+@dataclass(frozen=True, slots=True)
+class RoleSet:
+    role: RoleSettings
+
+
+Event = (
+    AgentRegistered
+    | AgentDisconnected
+    | LoadReported
+    | LaunchUpdated
+    | FrameworkSubscribed
+    | FrameworkDisconnected
+    | TornDown
+    | Suppressed
+    | Revived
+    | RequestSet
+    | Accepted
+    | Declined
+    | KillAsked
+    | Acknowledged
+    | Reconciled
+    | JobSubmitted
+    | JobKilled
+    | RoleSet
+)

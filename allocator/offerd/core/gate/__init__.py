@@ -1,0 +1,1 @@
+"""The load cache, and the gate that sizes offers by it."""

@@ -1,0 +1,81 @@
+"""What agents report of their load, and what the master makes of it."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from offerd.core.books.records import Task
+from offerd.core.resources import MILLI
+from offerd.core.settings import GateSettings
+
+GATED = ("cpus", "mem")
+_LARGEST_FIGURE = 1e12
+
+
+@dataclass(frozen=True, slots=True)
+class Summary:
+    """One resource's use over the window, in cores or MiB."""
+
+    capacity: float
+    mean: float
+    deviation: float
+    forecast: float
+    by_task: Mapping[str, float] = field(default_factory=dict)  # Each launch's part of `mean`.
+
+    @property
+    def well_formed(self) -> bool:
+        figures = (self.capacity, self.mean, self.deviation, self.forecast, *self.by_task.values())
+        return self.capacity >= 1 / MILLI and all(0 <= each < _LARGEST_FIGURE for each in figures)
+
+
+@dataclass(slots=True)
+class Measurement:
+    summary: Summary
+    received_ms: int  # By the master's clock: an agent's own is never trusted.
+    fresh: bool = True
+
+
+@dataclass(frozen=True, slots=True)
+class Estimate:
+    """The load to expect, given the bookings of this moment rather than of the last report.
+
+    Every booking counts at its request from the moment that it is offered, and stops counting the
+    moment that it ends. Measurement only corrects that, by `uncovered` and `slack`.
+    """
+
+    capacity: float
+    sigma: float
+    per_milli: float  # The load of one thousandth booked.
+    uncovered: float  # Other processes, and tasks above their request.
+    slack: float  # What tasks that have warmed up booked, and do not use.
+
+    def mu(self, booked_milli: int) -> float:
+        return (self.uncovered - self.slack + booked_milli * self.per_milli) / self.capacity
+
+    def booked_at(self, load: float) -> int:
+        """The most thousandths whose requests add up to no more than `load`."""
+        return math.floor(load / self.per_milli + 1e-6)  # Forgives rounding on the very line.
+
+
+def estimate_load(
+    name: str,
+    measurement: Measurement,
+    advertised_milli: int,
+    tasks: Mapping[str, Task],
+    settings: GateSettings,
+) -> Estimate:
+    summary = measurement.summary
+    # Where the operator advertises more than the host has, demand shrinks in proportion.
+    per_milli = min(1 / MILLI, summary.capacity / max(advertised_milli, 1))
+    expected = summary.mean + settings.forecast_weight * (summary.forecast - summary.mean)
+    uncovered = max(0.0, expected - sum(summary.by_task.values()))
+    slack = 0.0
+    for launch_id, used in summary.by_task.items():
+        if task := tasks.get(launch_id):
+            excess = used - task.resources.quantities.get(name, 0) * per_milli
+            if excess > 0:
+                uncovered += excess
+            elif measurement.received_ms - task.launched_ms >= settings.warm_up_ms:
+                slack -= excess
+    sigma = min(summary.deviation / summary.capacity, 1.0)
+    return Estimate(summary.capacity, sigma, per_milli, uncovered, slack)

@@ -1,0 +1,111 @@
+"""The job runner: a framework like any other, one for each user and role, with a request a job."""
+
+from hashlib import sha256
+
+from offerd.core.books.parties import Offer
+from offerd.core.books.records import FrameworkInfo, Job, Task
+from offerd.core.effects import Forget, Save
+from offerd.core.events import (
+    Accepted,
+    Acknowledged,
+    FrameworkSubscribed,
+    JobKilled,
+    JobSubmitted,
+    RequestSet,
+    TaskSpec,
+)
+from offerd.core.handlers import frameworks, launches, requests, tasks
+from offerd.core.names import check_name, check_role
+from offerd.core.resources import check_shape
+from offerd.core.state import State
+from offerd.core.status import Reason, Status, TaskState
+from offerd.errors import Invalid
+
+JOB_ID_DIGITS = 8
+MAX_COUNT = 100_000_000
+MAX_OPEN_JOBS = 100_000
+CANCELLED = Status(TaskState.KILLED, None, Reason.KILLED, "it was killed before it started")
+
+
+def runner_id(job: Job) -> str:
+    return sha256(f"{job.user}\0{job.role}".encode()).hexdigest()[:12]
+
+
+def submit(state: State, event: JobSubmitted) -> None:
+    job = event.job
+    _check(state, job)
+    if runner_id(job) not in state.frameworks:
+        name = f"jobs:{job.user}"
+        runner = FrameworkInfo(
+            runner_id(job), name, (job.role,), declares_requests=True, runs_jobs=True
+        )
+        frameworks.subscribe(state, FrameworkSubscribed(runner))
+    job.submitted_ms = state.now_ms
+    state.jobs[job.id], state.job_tasks[job.id] = job, {}
+    _want(state, job, job.count)
+    state.emit(Save(job))
+
+
+def _check(state: State, job: Job) -> None:
+    check_name("job name", job.name)
+    check_name("user", job.user)
+    check_role(job.role)
+    check_shape(job.shape)
+    if not 1 <= job.count <= MAX_COUNT:
+        raise Invalid(f"a job has from 1 to {MAX_COUNT:,} tasks, not {job.count:,}")
+    if len(state.jobs) - len(state.past_jobs) >= MAX_OPEN_JOBS:
+        raise Invalid(f"{MAX_OPEN_JOBS:,} jobs are open already; submit many tasks as one array")
+
+
+def _want(state: State, job: Job, total: int) -> None:
+    requests.set_request(state, RequestSet(runner_id(job), job.id, job.shape, total))
+
+
+def take_offer(state: State, offer: Offer) -> None:
+    assert offer.request
+    job = state.jobs[offer.request.name]
+    indexes = range(job.launched, job.launched + offer.task_count)
+    specs = [TaskSpec(job.task_name(index), job.command) for index in indexes]
+    booked = launches.book_tasks(state, Accepted(offer.request.framework_id, [offer.id], specs))
+    for index, task in zip(indexes, booked, strict=True):
+        task.job_id, task.index, task.command = job.id, index, None
+        state.job_tasks[job.id][index] = task
+        tasks.launch(state, task)
+    job.launched = indexes.stop
+    if not job.pending:
+        _want(state, job, 0)
+    state.emit(Save(job))
+
+
+def count_outcome(state: State, task: Task) -> None:
+    job, outcome = state.jobs[task.job_id], task.status.state
+    job.outcomes[outcome] = job.outcomes.get(outcome, 0) + 1
+    if outcome is not TaskState.FINISHED:
+        job.first_failure = job.first_failure or task.status
+    tasks.acknowledge(state, Acknowledged(task.framework_id, [task.name]))
+    _save(state, job)
+
+
+def kill(state: State, event: JobKilled) -> None:
+    job = state.jobs[event.job_id]
+    if job.pending:
+        job.cancelled = job.pending
+        job.first_failure = job.first_failure or CANCELLED
+        _want(state, job, 0)
+        _save(state, job)
+    for task in state.job_tasks.get(job.id, {}).values():
+        tasks.kill(state, task)
+
+
+def _save(state: State, job: Job) -> None:
+    state.emit(Save(job))
+    if job.pending or job.live:
+        return
+    job.ended_ms = state.now_ms
+    state.past_jobs[job.id] = job
+    while len(state.past_jobs) > state.settings.keep_jobs:
+        _, oldest = state.past_jobs.popitem(last=False)
+        for task in list(state.job_tasks[oldest.id].values()):
+            tasks.forget(state, task)
+        del state.jobs[oldest.id], state.job_tasks[oldest.id]
+        state.emit(Forget(oldest))

@@ -1,0 +1,146 @@
+"""The life of an offer, short of a launch: made, declined, expired or rescinded."""
+
+from collections.abc import Iterable
+from enum import StrEnum
+
+from offerd.core.books.parties import Agent, Offer, Seat
+from offerd.core.books.records import Request
+from offerd.core.books.refusals import yield_turn
+from offerd.core.effects import Rescind
+from offerd.core.events import DEFAULT_REFUSE_MS, Declined
+from offerd.core.fields import DAY_MS
+from offerd.core.resources import EMPTY, Resources
+from offerd.core.state import State
+from offerd.errors import Invalid
+
+MAX_REFUSE_MS = 365 * DAY_MS
+TOLERATED_DECLINES = 2  # Of one agent in a row, before others go first whatever the seat does.
+
+
+class Outcome(StrEnum):
+    ACCEPTED = "accepted"
+    DECLINED = "declined"
+    EXPIRED = "expired"
+    RESCINDED = "rescinded"
+
+
+def make(state: State, seat: Seat, agent: Agent, cut: Resources, request: Request | None) -> Offer:
+    """Set `cut` aside for `seat`. A declared offer starts with one task, and `extend` adds more."""
+    books = agent.info.resources if request else agent.free
+    if agent.offers and not request:
+        books = sum((held.resources for held in agent.offers.values() if held.seat is seat), books)
+    offer_id = f"{state.epoch}-{state.next_serial()}"
+    offer = Offer(offer_id, seat, agent, cut, books, state.now_ms, request)
+    state.offers[offer_id] = agent.offers[offer_id] = seat.framework.offers[offer_id] = offer
+    if not request:
+        state.young_offers[offer_id] = offer
+    _book(state, offer, cut)
+    return offer
+
+
+def extend(state: State, offer: Offer, cut: Resources) -> None:
+    offer.resources += cut
+    _book(state, offer, cut)
+
+
+def _book(state: State, offer: Offer, cut: Resources) -> None:
+    state.agents.set_aside(offer.agent, cut)
+    state.sorter.allocate(offer.seat.node, cut.quantities)
+    if offer.request:
+        offer.task_count += 1
+        offer.request.offered += 1
+
+
+def close(state: State, offer: Offer, outcome: Outcome, kept: Resources = EMPTY) -> None:
+    """End an offer, and free all of it but `kept`, which tasks now hold."""
+    seat, agent = offer.seat, offer.agent
+    del state.offers[offer.id], agent.offers[offer.id], seat.framework.offers[offer.id]
+    state.young_offers.pop(offer.id, None)
+    state.offer_outcomes[outcome] += 1
+    if returned := offer.resources - kept if kept else offer.resources:
+        state.agents.give_back(agent, returned)
+        state.sorter.release(seat.node, returned.quantities)
+        state.gained[agent] = None
+    if offer.request:
+        offer.request.offered -= offer.task_count
+        queue(state, seat, offer.request)
+
+
+def queue(state: State, seat: Seat, request: Request) -> None:
+    """Keep `request` among the seat's waiting ones exactly while it has a task to place."""
+    if request.unplaced <= 0:
+        seat.waiting.discard(request)
+    elif request not in seat.waiting:
+        seat.waiting.add(request)
+        state.demand_changed = True
+    state.update_interest(seat)
+
+
+def decline(state: State, event: Declined) -> None:
+    for offer in held_offers(state, event.framework_id, event.offer_ids):
+        seat, agent = offer.seat, offer.agent
+        close(state, offer, Outcome.DECLINED)
+        state.cool(agent)
+        declines = seat.declines[agent] = seat.declines.get(agent, 0) + 1
+        add_filter(state, seat, agent, offer.books, event.refuse_ms)
+        # Requests do not wait for the tick, so only its turn keeps a declared offer from spinning.
+        if event.refuse_ms or offer.request or declines > TOLERATED_DECLINES:
+            _yield_turn(state, offer, despite_revive=declines > TOLERATED_DECLINES)
+
+
+def held_offers(state: State, framework_id: str, offer_ids: Iterable[str]) -> list[Offer]:
+    """Those that still stand: an answer may race with a rescind."""
+    offers = [state.offers[each] for each in dict.fromkeys(offer_ids) if each in state.offers]
+    for offer in offers:
+        if offer.seat.framework.info.id != framework_id:
+            raise Invalid(f"offer {offer.id} was made to another framework")
+    return offers
+
+
+def add_filter(state: State, seat: Seat, agent: Agent, books: Resources, refuse_ms: int) -> None:
+    if not refuse_ms:
+        return
+    refuse_ms = DEFAULT_REFUSE_MS if refuse_ms < 0 else min(refuse_ms, MAX_REFUSE_MS)
+    # Filters end on a tick, and never on the next one, which they must cover.
+    ends_ms = max(state.now_ms + refuse_ms - 1, state.tick_after(state.now_ms))
+    state.filters.add(seat, agent, books, state.tick_after(ends_ms))
+
+
+def rescind(state: State, offer: Offer, reason: str, outcome: Outcome = Outcome.RESCINDED) -> None:
+    close(state, offer, outcome)
+    state.emit(Rescind(offer.seat.framework.info.id, offer.id, reason))
+
+
+def take_back(state: State, offer: Offer, reason: str, outcome: Outcome) -> None:
+    """Rescind an offer that its framework sat on, which then waits for the others."""
+    rescind(state, offer, reason, outcome)
+    state.cool(offer.agent)
+    _yield_turn(state, offer, despite_revive=True)
+
+
+def _yield_turn(state: State, offer: Offer, despite_revive: bool) -> None:
+    rivals = state.sorter.active - offer.seat.wants_offers
+    yield_turn(offer.seat, offer.agent, rivals, despite_revive)
+
+
+def expire(state: State) -> None:
+    while (due_ms := next_expiry_ms(state)) is not None and due_ms <= state.now_ms:
+        reason = f"it was not answered within {state.settings.offer_timeout_ms / 1000:g} s"
+        take_back(state, next(iter(state.offers.values())), reason, Outcome.EXPIRED)
+
+
+def ripen(state: State) -> None:
+    """Let requests take back the classic offers that have been held long enough."""
+    while (due_ms := next_ripening_ms(state)) is not None and due_ms <= state.now_ms:
+        _, offer = state.young_offers.popitem(last=False)
+        state.gained[offer.agent] = None
+
+
+def next_expiry_ms(state: State) -> int | None:
+    oldest = next(iter(state.offers.values()), None)
+    return oldest.made_ms + state.settings.offer_timeout_ms if oldest else None
+
+
+def next_ripening_ms(state: State) -> int | None:
+    oldest = next(iter(state.young_offers.values()), None)
+    return oldest.made_ms + state.settings.take_back_after_ms if oldest else None

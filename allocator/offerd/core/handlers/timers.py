@@ -1,0 +1,38 @@
+"""What the passing of time does."""
+
+from offerd.core.events import TornDown
+from offerd.core.handlers import agents, frameworks, offers
+from offerd.core.state import State
+
+
+def next_due_ms(state: State) -> int | None:
+    times = (
+        state.cool_until_ms if state.cooling else None,
+        offers.next_expiry_ms(state),
+        offers.next_ripening_ms(state),
+        state.filters.deadlines.next_ms,
+        state.gate.deadlines.next_ms,
+        state.absent_agents.next_ms,
+        state.absent_frameworks.next_ms,
+    )
+    return min((time for time in times if time is not None), default=None)
+
+
+def run_due(state: State) -> None:
+    now_ms = state.now_ms
+    offers.expire(state)
+    offers.ripen(state)
+    if state.cooling and state.cool_until_ms <= now_ms:
+        state.gained |= state.cooling
+        state.cooling.clear()
+    state.gained |= dict.fromkeys(state.filters.expire(now_ms))
+    for agent in state.gate.expire(now_ms):
+        agents.review_load(state, agent)
+    for agent in state.absent_agents.pop_due(now_ms):
+        seconds = state.settings.agent_timeout_ms / 1000
+        agents.remove(state, agent, f"it did not return within {seconds:g} s")
+    for framework in state.absent_frameworks.pop_due(now_ms):
+        reason = f"it did not return within {framework.info.failover_ms / 1000:g} s"
+        frameworks.tear_down(state, TornDown(framework.info.id, reason))
+    state.offered.sweep(now_ms)
+    state.used.sweep(now_ms)

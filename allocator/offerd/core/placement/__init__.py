@@ -1,0 +1,1 @@
+"""One placement answers both "where?" and "why not?"."""

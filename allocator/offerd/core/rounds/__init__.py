@@ -1,0 +1,1 @@
+"""The round: who is offered what, in DRF order."""

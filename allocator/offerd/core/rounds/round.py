@@ -1,0 +1,75 @@
+"""Offers all that can be offered, looking only at what has changed."""
+
+from collections import Counter
+
+from offerd.core.books.parties import Agent, Offer, Seat
+from offerd.core.books.refusals import count_turn, end_waits
+from offerd.core.handlers import offers
+from offerd.core.rounds.classic import ClassicOffers
+from offerd.core.rounds.declared import DeclaredOffers
+from offerd.core.rounds.take_back import take_back
+from offerd.core.sorter import Node
+from offerd.core.state import State
+
+
+def is_due(state: State) -> bool:
+    return bool(state.gained or state.all_gained or state.demand_changed)
+
+
+def run_round(state: State) -> list[Offer]:
+    """A pass can free more, by ending turns or taking offers back, so a round may take several."""
+    if state.all_gained:
+        state.gained = dict.fromkeys(state.agents)
+    made: list[Offer] = []
+    changed: dict[Agent, None] = {}
+    long_stuck = state.stuck
+    while is_due(state):
+        gained, state.gained = state.gained, {}
+        state.all_gained = state.demand_changed = False
+        changed |= gained
+        made += _run_pass(state, gained)
+        if not is_due(state):
+            take_back(state, changed, long_stuck)
+    return made
+
+
+def _run_pass(state: State, gained: dict[Agent, None]) -> list[Offer]:
+    open_agents = []
+    for agent in gained:
+        if agent.filters:
+            state.filters.refresh(agent)
+        if agent.connected and agent not in state.cooling:
+            open_agents.append(agent)
+    classic, declared = ClassicOffers(state, open_agents), DeclaredOffers(state, gained)
+    if open_agents or state.waiting_seats:
+        _take_turns(state, classic, declared)
+    state.stuck = declared.stuck
+
+    for offer in declared.made.values():
+        assert offer.request
+        offers.queue(state, offer.seat, offer.request)
+    made = [*classic.made, *declared.made.values()]
+    for offer in made:
+        agent = offer.agent
+        state.offered.record(offer.seat.framework, agent, offer.resources.quantities, state.now_ms)
+        if count_turn(agent):
+            state.gained[agent] = None
+    _stop_waiting_for_nobody(state, open_agents, {offer.agent for offer in classic.made})
+    return made
+
+
+def _take_turns(state: State, classic: ClassicOffers, declared: DeclaredOffers) -> None:
+    done: Counter[Node[Seat]] = Counter()
+    for seat in state.sorter.turns(done):
+        kind = declared if seat.framework.info.declares_requests else classic
+        if not kind.serve(seat):
+            assert seat.node.parent
+            done[seat.node.parent] += 1
+
+
+def _stop_waiting_for_nobody(state: State, open_agents: list[Agent], taken: set[Agent]) -> None:
+    """No rival wants what is left on these agents, so those who yielded may have it."""
+    for agent in open_agents:
+        if agent.turns and agent not in taken and agent.free:
+            end_waits(agent)
+            state.gained[agent] = None

@@ -1,0 +1,225 @@
+"""Weighted Dominant Resource Fairness over a tree of roles.
+
+Siblings sort by (weighted dominant share, allocation count, name). A role's own clients hang
+beneath one child named ".", which competes with the role's sub-roles at weight 1.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator
+from typing import Generic, TypeVar
+
+from sortedcontainers import SortedList
+
+from offerd.core.resources import MILLI, Overdraft, Quantities
+
+Client = TypeVar("Client")
+OWN_CLIENTS = "."
+
+
+class Node(Generic[Client]):
+    """A role, the group of a role's own clients, or a client."""
+
+    __slots__ = (
+        *("children", "client", "count", "held", "key", "name", "order", "parent", "stale"),
+        "weight_milli",
+    )
+
+    def __init__(
+        self, name: str, parent: Node[Client] | None, weight_milli: int, client: Client | None
+    ) -> None:
+        self.name = name
+        self.parent = parent
+        self.weight_milli = weight_milli
+        self.client = client
+        self.held: dict[str, int] = {}  # By the whole subtree, inactive clients included.
+        self.count = 0
+        self.children: dict[str, Node[Client]] = {}
+        self.key: tuple[float, int, str, Node[Client]] | None = None  # None while inactive.
+        self.order: SortedList[tuple[float, int, str, Node[Client]]] = SortedList()
+        self.stale: set[Node[Client]] = set()  # Children whose key may be out of date.
+
+
+class Sorter(Generic[Client]):
+    def __init__(self) -> None:
+        self.root: Node[Client] = Node("", None, MILLI, None)
+        self.totals: dict[str, int] = {}
+        self.active = 0
+        self._role_weights: dict[str, int] = {}
+        self._totals_changed = False
+
+    def add(self, role: str, name: str, client: Client, weight_milli: int = MILLI) -> Node[Client]:
+        """Add an inactive client. `name` breaks ties, and is unique within the role."""
+        node, path = self.root, ""
+        for part in (*role.split("/"), OWN_CLIENTS):
+            path = f"{path}/{part}" if path else part
+            if part not in node.children:
+                node.children[part] = Node(part, node, self._role_weights.get(path, MILLI), None)
+            node = node.children[part]
+        node.children[name] = leaf = Node(name, node, weight_milli, client)
+        return leaf
+
+    def remove(self, leaf: Node[Client]) -> None:
+        """Drop a client, with what it holds and the roles that it leaves empty."""
+        self.set_active(leaf, False)
+        self.release(leaf, leaf.held.copy())
+        node = leaf
+        while node.parent and not node.children:
+            del node.parent.children[node.name]
+            node.parent.stale.discard(node)
+            node = node.parent
+
+    def set_active(self, leaf: Node[Client], active: bool) -> None:
+        """A node is in its parent's order while some client beneath it is active."""
+        if active == (leaf.key is not None):
+            return
+        self.active += 1 if active else -1
+        node = leaf
+        while node.parent:
+            if node.key is None and active:
+                node.key = self._key(node)
+                node.parent.order.add(node.key)
+            elif node.key is not None and not active and not node.order:
+                node.parent.order.remove(node.key)
+                node.key = None
+            else:
+                break
+            node = node.parent
+
+    def role_node(self, role: str) -> Node[Client] | None:
+        node = self.root
+        for part in role.split("/"):
+            if part not in node.children:
+                return None
+            node = node.children[part]
+        return node
+
+    def set_role_weight(self, role: str, weight_milli: int) -> None:
+        self._role_weights[role] = weight_milli
+        if node := self.role_node(role):
+            self.set_weight(node, weight_milli)
+
+    def set_weight(self, node: Node[Client], weight_milli: int) -> None:
+        assert node.parent
+        node.weight_milli = weight_milli
+        node.parent.stale.add(node)
+
+    def add_total(self, amounts: Quantities) -> None:
+        for name, milli in amounts.items():
+            self.totals[name] = self.totals.get(name, 0) + milli
+        self._totals_changed = True
+
+    def remove_total(self, amounts: Quantities) -> None:
+        _subtract(self.totals, amounts)
+        self._totals_changed = True
+
+    def allocate(self, node: Node[Client], amounts: Quantities) -> None:
+        items = amounts.items()
+        while parent := node.parent:
+            held = node.held
+            for name, milli in items:
+                held[name] = held.get(name, 0) + milli
+            node.count += 1
+            parent.stale.add(node)
+            node = parent
+
+    def release(self, node: Node[Client], amounts: Quantities) -> None:
+        while parent := node.parent:
+            _subtract(node.held, amounts)
+            parent.stale.add(node)
+            node = parent
+
+    def dominant_share(self, node: Node[Client]) -> float:
+        return self._share(node.held, 1)
+
+    def turns(self, done: Counter[Node[Client]]) -> Iterator[Client]:
+        """Yield the first client in DRF order, again and again, until every one is `done`.
+
+        `done` counts, for each node, the children that want no more. They are always the first in
+        its order, because between two turns the others may only gain. So a caller may allocate to
+        the client whose turn it is, or add one to `done[its node.parent]`, and nothing else.
+        """
+        self._notice_totals()
+        node = root = self.root
+        while True:
+            order = node.order
+            if node.stale and len(order) > 1:
+                self._rerank(node)
+            position = done.get(node, 0)
+            if position < len(order):
+                node = order[position][3]
+                if node.client is not None:
+                    yield node.client
+                    node = root
+            elif node.parent:
+                node = node.parent
+                done[node] += 1
+            else:
+                return
+
+    def order(self, inactive_too: bool = False) -> list[Client]:
+        return list(self._walk(self.root, inactive_too))
+
+    def validate(self) -> None:
+        self._notice_totals()
+        for node in self._nodes():
+            active = [child for child in node.children.values() if child.key is not None]
+            assert list(node.order) == sorted(child.key for child in active if child.key)
+            assert all(child.key == self._key(child) for child in active if child not in node.stale)
+            if node.parent and node.client is None:
+                assert node.children, f"{node.name} is empty"
+                assert (node.key is not None) == bool(active)
+                below = (Counter(child.held) for child in node.children.values())
+                assert node.held == sum(below, Counter())
+        assert self.active == len(self.order())
+
+    def _walk(self, node: Node[Client], inactive_too: bool) -> Iterator[Client]:
+        if node.client is not None:
+            yield node.client
+        for child in sorted(node.children.values(), key=self._key):
+            if inactive_too or child.key is not None:
+                yield from self._walk(child, inactive_too)
+
+    def _nodes(self) -> Iterator[Node[Client]]:
+        unseen = [self.root]
+        while unseen:
+            node = unseen.pop()
+            unseen.extend(node.children.values())
+            yield node
+
+    def _notice_totals(self) -> None:
+        if self._totals_changed:
+            self._totals_changed = False
+            for node in self._nodes():
+                node.stale.update(node.children.values())
+
+    def _rerank(self, node: Node[Client]) -> None:
+        for child in node.stale:
+            if child.key is not None:
+                node.order.remove(child.key)
+                child.key = self._key(child)
+                node.order.add(child.key)
+        node.stale.clear()
+
+    def _key(self, node: Node[Client]) -> tuple[float, int, str, Node[Client]]:
+        return self._share(node.held, node.weight_milli), node.count, node.name, node
+
+    def _share(self, held: Quantities, weight: int) -> float:
+        largest, totals = 0.0, self.totals
+        for name, milli in held.items():
+            # One division of integers is rounded correctly, so true ties stay ties.
+            if name in totals and (share := milli / (totals[name] * weight)) > largest:
+                largest = share
+        return largest
+
+
+def _subtract(held: dict[str, int], amounts: Quantities) -> None:
+    for name, milli in amounts.items():
+        left = held.get(name, 0) - milli
+        if left < 0:
+            raise Overdraft(f"cannot release {amounts} of {held}")
+        if left:
+            held[name] = left
+        else:
+            held.pop(name, None)

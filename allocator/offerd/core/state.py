@@ -1,0 +1,112 @@
+"""All that the core knows."""
+
+from collections import Counter, OrderedDict
+from collections.abc import Container, Hashable
+from random import Random
+
+from offerd.core.books.parties import Agent, Framework, Offer, Seat
+from offerd.core.books.records import Job, Task
+from offerd.core.books.refusals import Filters
+from offerd.core.books.table import AgentTable
+from offerd.core.deadlines import Deadlines
+from offerd.core.effects import Effect
+from offerd.core.gate.gate import Gate
+from offerd.core.settings import Settings
+from offerd.core.sorter import Sorter
+from offerd.core.status import TaskState
+from offerd.core.tracker import Tracker
+from offerd.errors import Invalid, NotFound, suggest
+
+
+class State:
+    def __init__(self, settings: Settings, random: Random, epoch: int) -> None:
+        self.settings = settings
+        self.random = random
+        self.epoch = epoch  # In every offer's id, so that one from an earlier master is void.
+        self.now_ms = 0
+        self.serial = 0
+        self.effects: list[Effect] = []
+
+        self.agents = AgentTable()
+        self.gate = Gate(settings.gate, self.agents)
+        self.frameworks: dict[str, Framework] = {}
+        self.sorter: Sorter[Seat] = Sorter()
+        self.filters = Filters()
+        self.absent_agents: Deadlines[Agent] = Deadlines()
+        self.absent_frameworks: Deadlines[Framework] = Deadlines()
+
+        self.offers: OrderedDict[str, Offer] = OrderedDict()  # The oldest first.
+        self.young_offers: OrderedDict[str, Offer] = OrderedDict()  # Classic; not yet takeable.
+
+        self.tasks: dict[str, Task] = {}
+        self.past_tasks: OrderedDict[str, Task] = OrderedDict()  # Ended and acknowledged.
+        self.jobs: dict[str, Job] = {}
+        self.past_jobs: OrderedDict[str, Job] = OrderedDict()
+        self.job_tasks: dict[str, dict[int, Task]] = {}  # By job, then by index.
+        self.runner_inbox: list[Task] = []  # Ended tasks that the job runners have yet to see.
+
+        # What the next round must look at. Dicts serve as sets with a repeatable order.
+        self.gained: dict[Agent, None] = {}  # More may be offered here than at the last round.
+        self.all_gained = False
+        self.cooling: dict[Agent, None] = {}  # No classic offer until `cool_until_ms`.
+        self.cool_until_ms = 0
+        self.waiting_seats: dict[Seat, None] = {}  # Connected, with a request to place.
+        self.demand_changed = False
+        self.stuck: set[Hashable] = set()  # What fitted nowhere at the last round.
+
+        limits = settings.tracker.relations, settings.tracker.expire_after_ms
+        self.offered: Tracker[Framework, Agent] = Tracker(*limits)
+        self.used: Tracker[Framework, Agent] = Tracker(*limits)
+
+        self.offer_outcomes: Counter[str] = Counter()
+        self.rejections: Counter[str] = Counter()  # By predicate.
+        self.task_counts: Counter[TaskState] = Counter()  # Live ones now; ended ones ever.
+
+    def emit(self, effect: Effect) -> None:
+        self.effects.append(effect)
+
+    def next_serial(self) -> int:
+        self.serial += 1
+        return self.serial
+
+    def new_id(self, digits: int, taken: Container[str]) -> str:
+        while (candidate := f"{self.random.getrandbits(4 * digits):0{digits}x}") in taken:
+            pass
+        return candidate
+
+    def tick_after(self, time_ms: int) -> int:
+        return (time_ms // self.settings.tick_ms + 1) * self.settings.tick_ms
+
+    def framework(self, framework_id: str) -> Framework:
+        if framework_id not in self.frameworks:
+            raise NotFound(f"framework {framework_id!r} is unknown, or was removed")
+        return self.frameworks[framework_id]
+
+    def seat(self, framework: Framework, role: str) -> Seat:
+        role = role or framework.info.roles[0]
+        if role not in framework.seats:
+            raise Invalid(
+                f"framework {framework.info.name!r} has no role {role!r}"
+                f"{suggest(role, framework.seats)}"
+            )
+        return framework.seats[role]
+
+    def update_interest(self, seat: Seat) -> None:
+        """Call after any change to whether a seat wants offers."""
+        wants = seat.wants_offers
+        self.sorter.set_active(seat.node, wants)
+        if wants and seat.waiting:
+            self.waiting_seats[seat] = None
+        else:
+            self.waiting_seats.pop(seat, None)
+
+    def reopen(self, agent: Agent) -> None:
+        """More is on offer here, to anyone, at once."""
+        self.cooling.pop(agent, None)
+        self.gained[agent] = None
+
+    def cool(self, agent: Agent) -> None:
+        """A framework just returned this agent: without a pause, declines would spin."""
+        if not self.cooling:
+            self.cool_until_ms = self.tick_after(self.now_ms)
+        self.cooling[agent] = None

@@ -1,0 +1,96 @@
+"""Cross-checks every index against the books. It is slow, and meant for tests."""
+
+from collections import Counter
+from collections.abc import Iterable
+
+from offerd.core.books.parties import Agent, Framework, Seat
+from offerd.core.books.table import Columns
+from offerd.core.resources import Quantities, Resources
+from offerd.core.state import State
+from offerd.core.status import TaskState
+
+
+def validate(state: State) -> None:
+    state.sorter.validate()
+    assert state.sorter.totals == _sum(agent.info.resources for agent in state.agents)
+    assert [row for row in state.agents.rows if row] == sorted(state.agents, key=lambda a: a.slot)
+    assert state.agents.by_name == {agent.info.name: agent for agent in state.agents}
+    assert {*state.gained, *state.cooling} <= set(state.agents)
+    assert len(state.filters.deadlines) == sum(len(agent.filters) for agent in state.agents)
+    assert state.young_offers.keys() <= state.offers.keys()
+    for owners in (state.agents, state.frameworks.values()):
+        assert dict(state.offers) == {k: v for each in owners for k, v in each.offers.items()}
+    for agent in state.agents:
+        _validate_agent(state, agent)
+    for framework in state.frameworks.values():
+        _validate_framework(state, framework)
+    _validate_tasks(state)
+
+
+def _validate_agent(state: State, agent: Agent) -> None:
+    table, total = state.agents, agent.info.resources
+    unused = total
+    for task in agent.tasks.values():
+        unused -= task.resources  # Raises on an overbooking, even of a single port.
+    free = unused
+    for offer in agent.offers.values():
+        free -= offer.resources
+    assert agent.free == free, f"{agent} has {agent.free} free, but the books leave {free}"
+    assert _row(table.total, agent) == total.counts
+    assert _row(table.unused, agent) == unused.counts
+    assert _row(table.free, agent) == free.counts
+    assert _row(table.reserved, agent) == free.reserved.sizes
+    assert _row(table.withheld, agent) == agent.withheld
+    assert table.flags.of("connected")[agent.slot] == agent.connected
+    assert (agent in state.absent_agents) != agent.connected
+    assert agent.connected or not agent.offers
+    assert all(agent in seat.yielded for seat in agent.turns)
+
+
+def _validate_framework(state: State, framework: Framework) -> None:
+    assert framework.seats.keys() == set(framework.info.roles)
+    assert (framework in state.absent_frameworks) != framework.connected
+    assert framework.connected or not framework.offers
+    for request in framework.requests.values():
+        held = [offer for offer in framework.offers.values() if offer.request is request]
+        assert request.offered == sum(offer.task_count for offer in held)
+        assert request.unplaced >= 0 or not held
+    for seat in framework.seats.values():
+        _validate_seat(state, seat)
+
+
+def _validate_seat(state: State, seat: Seat) -> None:
+    framework = seat.framework
+    tasks = [task for task in framework.tasks.values() if not task.status.state.terminal]
+    held = [task.resources for task in tasks if task.role == seat.role]
+    held += [offer.resources for offer in framework.offers.values() if offer.seat is seat]
+    assert seat.node.held == _sum(held), f"the sorter is wrong about {seat}"
+    assert (seat.node.key is not None) == seat.wants_offers
+    requests = [each for each in framework.requests.values() if each.role == seat.role]
+    assert set(seat.waiting) == {request for request in requests if request.unplaced > 0}
+    assert (seat in state.waiting_seats) == (seat.wants_offers and bool(seat.waiting))
+    assert all(seat in agent.filters for agent in seat.filtered)
+    assert all(seat in agent.turns for agent in seat.yielded)
+
+
+def _validate_tasks(state: State) -> None:
+    live = {key: task for key, task in state.tasks.items() if not task.status.state.terminal}
+    assert live == {key: task for agent in state.agents for key, task in agent.tasks.items()}
+    for each in (TaskState.STAGING, TaskState.RUNNING):
+        assert state.task_counts[each] == sum(task.status.state is each for task in live.values())
+    for task in state.tasks.values():
+        framework = state.frameworks.get(task.framework_id)
+        assert task.acknowledged == (task.id in state.past_tasks)
+        if framework and not task.acknowledged:
+            assert framework.tasks[task.name] is task
+    for job in state.jobs.values():
+        assert job.live == sum(task.id in live for task in state.job_tasks[job.id].values())
+        assert (job.id in state.past_jobs) == (not job.pending and not job.live)
+
+
+def _row(columns: Columns, agent: Agent) -> Quantities:
+    return {name: column[agent.slot] for name, column in columns.items() if column[agent.slot]}
+
+
+def _sum(parts: Iterable[Resources]) -> Quantities:
+    return sum((Counter(part.quantities) for part in parts), Counter())

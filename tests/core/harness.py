@@ -1,0 +1,106 @@
+"""Drives the real core on a virtual clock, and validates its books after every step."""
+
+from itertools import count
+from random import Random
+
+from offerd.core import effects, events
+from offerd.core.allocator import Allocator
+from offerd.core.books.records import AgentInfo, FrameworkInfo, Job
+from offerd.core.command import Command
+from offerd.core.gate.load import Summary
+from offerd.core.placement.ask import Ask
+from offerd.core.placement.explain import explain
+from offerd.core.resources import EMPTY, parse_resources
+from offerd.core.settings import Settings
+from offerd.core.status import Status, TaskState
+
+TRUE = Command(("true",))
+
+
+class Harness:
+    """Agents and frameworks have their name as their id. Times are in seconds."""
+
+    def __init__(self, **settings):
+        self.core = Allocator(Settings.model_validate(settings), Random(0))
+        self.state = self.core.state
+        self.now_ms = 0
+        self.effects = []
+        self._names = count()
+
+    def send(self, *batch):
+        """Apply events that come at one instant, then run the round."""
+        for event in batch:
+            self.core.handle(event, self.now_ms)
+            self.core.validate()
+        self.effects += self.core.settle(self.now_ms)
+        self.core.validate()
+
+    def advance(self, seconds):
+        until_ms = self.now_ms + round(seconds * 1000)
+        while (wake_ms := self.core.wake_at_ms) is not None and wake_ms < until_ms:
+            self.now_ms = max(wake_ms, self.now_ms)
+            self.send()
+        self.now_ms = until_ms
+        self.send()
+
+    def agent(self, name, resources, **attributes):
+        info = AgentInfo(name, name, parse_resources(resources), attributes=attributes)
+        known = self.state.agents.by_id.get(name)
+        self.send(events.AgentRegistered(info, list(known.tasks) if known else []))
+
+    def load(self, agent, **figures):
+        """Report `cpus=(mean, deviation)`, and the same for `mem`, on a host as advertised."""
+        total = self.state.agents.by_id[agent].info.resources.quantities
+        summaries = {
+            name: Summary(total[name] / 1000, mean, deviation, forecast=mean)
+            for name, (mean, deviation) in figures.items()
+        }
+        self.send(events.LoadReported(agent, summaries))
+
+    def framework(self, name, *roles, **fields):
+        self.send(events.FrameworkSubscribed(FrameworkInfo(name, name, roles or ("*",), **fields)))
+
+    def request(self, framework, shape, total, name="r", **fields):
+        self.send(events.RequestSet(framework, name, parse_resources(shape), total, **fields))
+
+    def job(self, name, shape, count=1, user="u", role="*", **fields):
+        job = Job(name, name, user, role, parse_resources(shape), TRUE, count, **fields)
+        self.send(events.JobSubmitted(job))
+        return job
+
+    def offers(self, framework):
+        return list(self.state.frameworks[framework].offers.values())
+
+    def offered(self, framework):
+        """What is on offer to a framework, by agent."""
+        by_agent = {}
+        for offer in self.offers(framework):
+            name = offer.agent.info.name
+            by_agent[name] = by_agent.get(name, EMPTY) + offer.resources
+        return by_agent
+
+    def decline(self, framework, seconds=0):
+        offer_ids = [offer.id for offer in self.offers(framework)]
+        self.send(events.Declined(framework, offer_ids, round(seconds * 1000)))
+
+    def accepting(self, offer, *shapes):
+        """The event that launches these shapes on an offer; with none, all that it was cut for."""
+        wanted = [parse_resources(shape) for shape in shapes] or [EMPTY] * offer.task_count
+        specs = [events.TaskSpec(f"t{next(self._names)}", TRUE, shape) for shape in wanted]
+        return events.Accepted(offer.seat.framework.info.id, [offer.id], specs)
+
+    def accept(self, framework, *shapes):
+        self.send(*(self.accepting(offer, *shapes) for offer in self.offers(framework)))
+
+    def running(self, framework=None):
+        live = [task for agent in self.state.agents for task in agent.tasks.values()]
+        return [task for task in live if framework in (None, task.framework_id, task.job_id)]
+
+    def finish(self, *tasks, state=TaskState.FINISHED):
+        self.send(*(events.LaunchUpdated(task.agent_id, task.id, Status(state)) for task in tasks))
+
+    def explain(self, shape, role="*"):
+        return explain(self.state, Ask(parse_resources(shape), role))
+
+    def rescinded(self):
+        return [effect for effect in self.effects if isinstance(effect, effects.Rescind)]
