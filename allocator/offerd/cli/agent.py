@@ -1,3 +1,40 @@
+"""`offerd agent`."""
+
+from functools import partial
+from pathlib import Path
+from typing import Annotated
+
 import typer
 
+from offerd.cli.options import ConnectionFlag, LogLevel, LogLevelFlag
+
 commands = typer.Typer()
+
+
+@commands.command()
+def agent(
+    work_dir: Annotated[
+        Path,
+        typer.Option(metavar="DIR", help="Holds the agent's identity, sandboxes and task output."),
+    ],
+    name: Annotated[
+        str, typer.Option(help="Unique in the cluster. Default: the host's name.")
+    ] = "",
+    resources: Annotated[
+        str, typer.Option(help="Such as 'cpus:4;mem:8G'. What it omits is detected.")
+    ] = "",
+    attributes: Annotated[str, typer.Option(help="Such as 'rack:r1;os:linux'.")] = "",
+    connection: ConnectionFlag = None,
+    log_level: LogLevelFlag = LogLevel.INFO,
+) -> None:
+    """Offer this host to a master, and run its tasks. They go on when the agent stops."""
+    from offerd.connection import Connection
+    from offerd.daemon import run_until_signalled
+    from offerd.logs import start_logging
+    from offerd_agent.agent import run_agent
+    from offerd_agent.config import AgentConfig
+
+    start_logging(log_level)
+    find_connection = partial(Connection.find, connection)
+    config = AgentConfig(work_dir, name, resources, attributes)
+    run_until_signalled(run_agent(config, find_connection(), find_connection))

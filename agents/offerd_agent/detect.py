@@ -1,0 +1,45 @@
+"""What an agent advertises: what it was told, and for the rest what the host has."""
+
+import math
+import shutil
+
+from offerd.core.resources import MILLI, Entry, Ranges, Resources, parse_entries
+from offerd.errors import Invalid
+from offerd_agent.config import AgentConfig
+from offerd_agent.load.source import MIB, Load
+
+PORTS = range(31_000, 32_001)
+# With this much left alone, a task that asks for all the rest can pass the gate's default margin.
+_MEM_RESERVE_MIB, _MEM_RESERVE_FRACTION = 1024, 0.1
+_DISK_RESERVE_MIB = 5 * 1024
+
+
+def declared_resources(config: AgentConfig) -> list[Entry]:
+    if not 0 <= config.host_part < config.host_parts <= len(PORTS):
+        raise Invalid(
+            f"an agent cannot be part {config.host_part} of {config.host_parts}: "
+            f"a host has from 1 to {len(PORTS)} parts, counted from 0"
+        )
+    entries = parse_entries(config.resources)
+    Resources.of(entries)  # Refuses bad ones before the work directory is touched.
+    return entries
+
+
+def advertised_resources(declared: list[Entry], config: AgentConfig, capacity: Load) -> Resources:
+    parts = config.host_parts
+    disk_mib = shutil.disk_usage(config.work_dir).total / MIB
+    mem_reserve_mib = _MEM_RESERVE_MIB + _MEM_RESERVE_FRACTION * capacity.mem_mib
+    ports = PORTS[len(PORTS) * config.host_part // parts :][: len(PORTS) // parts]
+    detected = [
+        Entry("cpus", math.floor(capacity.cpus * MILLI) // parts),
+        Entry("mem", _less_reserve(capacity.mem_mib, mem_reserve_mib) // parts * MILLI),
+        Entry("disk", _less_reserve(disk_mib, _DISK_RESERVE_MIB) // parts * MILLI),
+        Entry("ports", Ranges([(ports[0], ports[-1])])),
+    ]
+    named = {entry.name for entry in declared}
+    return Resources.of(declared + [entry for entry in detected if entry.name not in named])
+
+
+def _less_reserve(total_mib: float, reserve_mib: float) -> int:
+    """A small host keeps half."""
+    return math.floor(max(total_mib - reserve_mib, total_mib / 2))

@@ -1,0 +1,44 @@
+"""What agent and launcher say to each other: JSON objects, one a line, told apart by `kind`.
+
+From the agent:
+  attach    stop_on_detach
+  start     id, argv, env, cwd, sandbox, stdout, stderr, signal, grace_seconds
+  kill      id
+  forget    ids
+  measure
+  stop_all
+
+From the launcher:
+  hello     protocol, version, pid, and `launches`: the last `started` or `ended` of each
+  started   id, pid, start_time
+  ended     id, and one of: `returncode` with `killed`; `error` with `exit_code`; `lost`
+  measured  cpu_seconds (all it ever ran), tasks: {id: [age_seconds, cpu_seconds, mem_bytes]}
+"""
+
+import json
+from collections.abc import Iterable
+from typing import Any
+
+PROTOCOL = 1
+SOCKET_NAME = "socket"
+
+Message = dict[str, Any]
+
+
+def encode(messages: Iterable[Message]) -> bytes:
+    return "".join([json.dumps(message) + "\n" for message in messages]).encode()
+
+
+class Decoder:
+    def __init__(self) -> None:
+        self._partial = bytearray()
+
+    def feed(self, data: bytes) -> list[Message]:
+        """Return the messages that `data` completes."""
+        end, newline, rest = data.rpartition(b"\n")
+        if not newline:
+            self._partial += rest
+            return []
+        lines, self._partial = self._partial + end, bytearray(rest)
+        messages: list[Message] = json.loads(b"[" + lines.replace(b"\n", b",") + b"]")
+        return messages

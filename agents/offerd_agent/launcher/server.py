@@ -1,0 +1,173 @@
+"""The launcher's loop. It runs in its own directory, and serves one agent at a time."""
+
+import fcntl
+import os
+import selectors
+import signal
+import socket
+from pathlib import Path
+
+from offerd_agent.launcher import processes
+from offerd_agent.launcher.journal import Journal
+from offerd_agent.launcher.protocol import PROTOCOL, SOCKET_NAME, Decoder, Message, encode
+from offerd_agent.launcher.supervisor import Supervisor, kill_leftovers
+
+STOP_GRACE_SECONDS = 1.0
+_DEADLINE_POLL_SECONDS = 0.05
+_READ_BYTES = 8192  # A few launches, so that their results flow while a large batch starts.
+
+
+class Peer:
+    """The attached agent. Writes never block: a frozen agent must not hold up a kill."""
+
+    def __init__(self, connection: socket.socket) -> None:
+        connection.setblocking(False)
+        self.socket = connection
+        self.decoder = Decoder()
+        self.unsent = bytearray()
+        self.stop_on_detach = False
+
+    def send(self, message: Message) -> None:
+        self.unsent += encode([message])
+
+
+class Server:
+    def __init__(self, version: str) -> None:
+        self._version = version
+        self._journal = Journal(Path("journal"), processes.boot_id())
+        self._supervisor = Supervisor(self._report)
+        self._peer: Peer | None = None
+        self._selector = selectors.DefaultSelector()
+        self._listener = _listen()
+        self._wakeups = _wake_on_exits()
+        self._selector.register(self._listener, selectors.EVENT_READ, self._accept)
+        self._selector.register(self._wakeups, selectors.EVENT_READ, self._on_exits)
+
+    def run(self, first_agent: socket.socket) -> None:
+        self._recover()
+        self._attach(first_agent)
+        while self._peer or not self._supervisor.idle:
+            timeout = _DEADLINE_POLL_SECONDS if self._supervisor.has_deadlines else None
+            ready = self._selector.select(timeout)
+            for key, _ in ready:
+                key.data()
+            self._supervisor.settle()
+            self._flush()
+        Path(SOCKET_NAME).unlink(missing_ok=True)
+
+    def _recover(self) -> None:
+        running = [each for each in self._journal.launches.values() if each["kind"] == "started"]
+        kill_leftovers(running, self._journal.same_boot)
+        for launch in running:
+            self._report({"kind": "ended", "id": launch["id"], "lost": True})
+
+    def _report(self, message: Message) -> None:
+        self._journal.record(message)
+        if self._peer:
+            self._peer.send(message)
+
+    def _on_exits(self) -> None:
+        os.read(self._wakeups, 65_536)
+        self._supervisor.reap()
+
+    def _accept(self) -> None:
+        self._attach(self._listener.accept()[0])
+
+    def _attach(self, connection: socket.socket) -> None:
+        self._detach()
+        self._peer = Peer(connection)
+        self._selector.register(connection, selectors.EVENT_READ, self._receive)
+        hello = {"kind": "hello", "protocol": PROTOCOL, "version": self._version}
+        launches = list(self._journal.launches.values())
+        self._peer.send(hello | {"pid": os.getpid(), "launches": launches})
+        self._flush()
+
+    def _detach(self) -> None:
+        if peer := self._peer:
+            self._peer = None
+            self._selector.unregister(peer.socket)
+            peer.socket.close()
+            if peer.stop_on_detach:
+                self._supervisor.kill_all(STOP_GRACE_SECONDS)
+
+    def _receive(self) -> None:
+        if not (peer := self._peer):
+            return
+        try:
+            data = peer.socket.recv(_READ_BYTES)
+        except BlockingIOError:
+            return
+        except ConnectionError:
+            data = b""
+        if not data:
+            self._detach()
+        for order in peer.decoder.feed(data):
+            self._obey(order, peer)
+
+    def _obey(self, order: Message, peer: Peer) -> None:
+        match order["kind"]:
+            case "start" if order["id"] not in self._journal.launches:
+                self._supervisor.start(order)
+            case "kill":
+                self._supervisor.kill(order["id"])
+            case "forget":
+                self._journal.record(order)
+            case "measure":
+                peer.send(self._supervisor.measure())
+            case "attach":
+                peer.stop_on_detach = order["stop_on_detach"]
+            case "stop_all":
+                self._supervisor.kill_all(STOP_GRACE_SECONDS)
+
+    def _flush(self) -> None:
+        if not (peer := self._peer) or not peer.unsent:
+            return
+        try:
+            del peer.unsent[: peer.socket.send(peer.unsent)]
+        except BlockingIOError:
+            pass
+        except ConnectionError:
+            peer.unsent.clear()  # The next read detaches it, after its last orders.
+        events = selectors.EVENT_READ | (selectors.EVENT_WRITE if peer.unsent else 0)
+        self._selector.modify(peer.socket, events, self._receive)
+
+
+def _listen() -> socket.socket:
+    Path(SOCKET_NAME).unlink(missing_ok=True)
+    listener = socket.socket(socket.AF_UNIX)
+    listener.bind(SOCKET_NAME)
+    listener.listen()
+    return listener
+
+
+def _wake_on_exits() -> int:
+    """Return a descriptor that becomes readable when a child has exited."""
+    reader, writer = os.pipe()
+    os.set_blocking(writer, False)
+    signal.set_wakeup_fd(writer, warn_on_full_buffer=False)
+    signal.signal(signal.SIGCHLD, lambda *_: None)
+    return reader
+
+
+def _shed_inheritance() -> None:
+    """Tasks inherit ignored and blocked signals, and standard input, from this process."""
+    signal.pthread_sigmask(signal.SIG_SETMASK, ())
+    # Popen itself restores the two that Python ignores.
+    for number in signal.valid_signals() - {signal.SIGPIPE, signal.SIGXFSZ}:
+        if signal.getsignal(number) == signal.SIG_IGN:
+            signal.signal(number, signal.SIG_DFL)
+    with Path(os.devnull).open() as nothing:
+        os.dup2(nothing.fileno(), 0)
+
+
+def main(version: str) -> None:
+    """Standard input is a socket to the agent that started this process."""
+    first_agent = socket.socket(fileno=os.dup(0))
+    _shed_inheritance()
+    processes.adopt_orphans()
+    with Path("lock").open("w") as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise SystemExit("another launcher holds the directory, and does not answer") from None
+        Server(version).run(first_agent)

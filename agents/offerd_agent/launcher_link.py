@@ -1,0 +1,165 @@
+"""The agent's end of its connection to the launcher."""
+
+import asyncio
+import logging
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+from offerd.errors import OfferdError
+from offerd.version import VERSION
+from offerd_agent.launcher.protocol import PROTOCOL, SOCKET_NAME, Decoder, Message, encode
+
+log = logging.getLogger(__name__)
+
+# Without `site` the launcher is smaller, and can import nothing but the standard library and this.
+_BOOT = (
+    "import sys; sys.path.append(sys.argv[1]); "
+    "from offerd_agent.launcher.server import main; main(sys.argv[2])"
+)
+_ATTEMPTS = 5
+_RETRY_SECONDS = 0.1
+_HELLO_SECONDS = 60
+_EXIT_SECONDS = 5
+_READ_BYTES = 2**18
+
+
+class LauncherLink:
+    def __init__(self, directory: Path, stop_on_detach: bool) -> None:
+        self.pid = 0
+        self._directory = directory
+        self._stop_on_detach = stop_on_detach
+        self._child: subprocess.Popen[bytes] | None = None
+        self._reader = asyncio.StreamReader()
+        self._writer: asyncio.StreamWriter | None = None
+        self._unsent: list[Message] = []
+        self._measurement: asyncio.Future[Message | None] | None = None
+
+    async def attach(self) -> list[Message]:
+        """Find the launcher or start one, and return what it knows of each launch."""
+        for _ in range(_ATTEMPTS):  # One that is found may be on its way out.
+            await self._reap()
+            try:
+                return await self._greet(self._find() or self._start())
+            except (OSError, asyncio.IncompleteReadError) as error:
+                failure = error
+            await asyncio.sleep(_RETRY_SECONDS)
+        await self._reap()
+        if not isinstance(failure, ConnectionError | asyncio.IncompleteReadError):
+            raise OfferdError(f"cannot start or reach the launcher: {failure!r}")
+        log_file = self._directory / "log"
+        last_words = log_file.read_text(errors="replace").strip().rpartition("\n")[2]
+        raise OfferdError(f"the launcher does not start: {last_words} (see {log_file})")
+
+    async def listen(self, on_event: Callable[[Message], None]) -> None:
+        """Pass on each start and end, until the launcher is gone."""
+        decoder = Decoder()
+        with suppress(ConnectionError):
+            while data := await self._reader.read(_READ_BYTES):
+                for message in decoder.feed(data):
+                    if message["kind"] == "measured":
+                        self._answer(message)
+                    else:
+                        on_event(message)
+        self._disconnect()
+
+    def send(self, order: Message) -> None:
+        """Orders leave together at the end of this turn of the loop, or wait for a launcher."""
+        if not self._unsent:
+            asyncio.get_running_loop().call_soon(self._flush)
+        self._unsent.append(order)
+
+    async def measure(self) -> Message | None:
+        """Those who ask at the same time share one answer. None: there is no launcher."""
+        if self._writer is None:
+            return None
+        if self._measurement is None:
+            self._measurement = asyncio.get_running_loop().create_future()
+            self.send({"kind": "measure"})
+        return await asyncio.shield(self._measurement)
+
+    async def close(self, wait_for_exit: bool) -> None:
+        self._flush()
+        self._disconnect()
+        if wait_for_exit:
+            await self._reap()
+
+    async def _reap(self) -> None:
+        if self._child:
+            with suppress(subprocess.TimeoutExpired):
+                await asyncio.to_thread(self._child.wait, _EXIT_SECONDS)
+
+    def _find(self) -> socket.socket | None:
+        if not (self._directory / SOCKET_NAME).exists():
+            return None
+        connection = socket.socket(socket.AF_UNIX)
+        connection.setblocking(False)
+        # A socket's address holds about 100 bytes, and a work directory's path can be longer.
+        with tempfile.TemporaryDirectory(dir="/tmp") as short:
+            Path(short, "link").symlink_to(self._directory)
+            if connection.connect_ex(f"{short}/link/{SOCKET_NAME}") == 0:
+                return connection
+        connection.close()
+        return None
+
+    def _start(self) -> socket.socket:
+        ours, theirs = socket.socketpair()
+        packages = Path(__file__).parent.parent
+        # Popen uses vfork, which is safe beside gRPC's threads. The event loop's own fork is not.
+        with theirs, (self._directory / "log").open("ab") as errors:
+            self._child = subprocess.Popen(
+                [sys.executable, "-I", "-S", "-Xutf8", "-c", _BOOT, packages, VERSION],
+                cwd=self._directory,
+                env={"PATH": os.defpath},
+                stdin=theirs.fileno(),
+                stdout=errors,
+                stderr=errors,
+                start_new_session=True,
+            )
+        return ours
+
+    async def _greet(self, connection: socket.socket) -> list[Message]:
+        self._reader, writer = await asyncio.open_unix_connection(sock=connection, limit=2**30)
+        try:
+            async with asyncio.timeout(_HELLO_SECONDS):
+                (hello,) = Decoder().feed(await self._reader.readuntil())
+            _check_protocol(hello)
+        except BaseException:
+            writer.close()
+            raise
+        self.pid, self._writer = hello["pid"], writer
+        self._unsent.insert(0, {"kind": "attach", "stop_on_detach": self._stop_on_detach})
+        self._flush()
+        log.info("attached to the launcher", extra={"pid": self.pid, "version": hello["version"]})
+        launches: list[Message] = hello["launches"]
+        return launches
+
+    def _flush(self) -> None:
+        if self._unsent and self._writer and not self._writer.is_closing():
+            self._writer.write(encode(self._unsent))
+            self._unsent.clear()
+
+    def _answer(self, measurement: Message | None) -> None:
+        if self._measurement:
+            self._measurement.set_result(measurement)
+            self._measurement = None
+
+    def _disconnect(self) -> None:
+        if self._writer:
+            self._writer.close()
+            self._writer = None
+        self._unsent.clear()
+        self._answer(None)
+
+
+def _check_protocol(hello: Message) -> None:
+    if hello["protocol"] != PROTOCOL:
+        raise OfferdError(
+            f"the running launcher (process {hello['pid']}, offerd {hello['version']}) cannot work "
+            f"with this agent (offerd {VERSION}); it exits when its tasks have ended"
+        )

@@ -1,0 +1,103 @@
+"""Long polls for a launch's output."""
+
+import asyncio
+import os
+import time
+from collections import deque
+from contextlib import suppress
+from pathlib import Path
+
+from offerd.errors import Invalid
+from offerd.v1.agent_pb2 import OutputChunk, ReadOutput
+from offerd_agent.launches import Launches
+from offerd_agent.workdir import WorkDir, check_launch_id
+
+CHUNK_BYTES = 256 * 1024
+MAX_WAITING_READS = 4096  # Any more are answered at once.
+MAX_WAIT_SECONDS = 300
+_POLL_SECONDS = 0.05
+_MAX_OFFSET = 2**62
+
+
+class OutputReads:
+    """The reads of one stream. Files are read only as answers leave, so memory stays bounded."""
+
+    def __init__(self, work_dir: WorkDir, launches: Launches, news: asyncio.Event) -> None:
+        self.ready: deque[ReadOutput] = deque()
+        self._work_dir = work_dir
+        self._launches = launches
+        self._news = news
+        self._waiting: dict[str, list[tuple[ReadOutput, float]]] = {}
+        self._waiting_count = 0
+        self._any_waiting = asyncio.Event()
+
+    def add(self, read: ReadOutput) -> None:
+        deadline = time.monotonic() + min(read.wait_seconds, MAX_WAIT_SECONDS)
+        self._file(read, deadline)
+
+    def check(self, launch_id: str) -> None:
+        """Let those reads of a launch go that have nothing more to wait for."""
+        for read, deadline in self._waiting.pop(launch_id, ()):
+            self._waiting_count -= 1
+            self._file(read, deadline)
+
+    async def poll(self) -> None:
+        while await self._any_waiting.wait():
+            await asyncio.sleep(_POLL_SECONDS)
+            self._any_waiting.clear()
+            for launch_id in list(self._waiting):
+                self.check(launch_id)
+
+    def answer_next(self) -> OutputChunk:
+        read = self.ready.popleft()
+        chunk = OutputChunk(read_id=read.read_id)
+        launch_id = read.launch_id
+        live = launch_id in self._launches.live
+        try:
+            check_launch_id(launch_id)
+            stdout, stderr = (_read(*stream) for stream in self._streams(read))
+        except FileNotFoundError:
+            chunk.complete = launch_id in self._launches.ended  # It never started.
+            if not live and not chunk.complete:
+                chunk.error = f"the agent has no output of launch {launch_id}"
+        except (Invalid, OSError) as error:
+            chunk.error = f"cannot read the output: {error}"
+        else:
+            chunk.stdout, chunk.stderr = stdout[:CHUNK_BYTES], stderr[:CHUNK_BYTES]
+            chunk.complete = not live and max(len(stdout), len(stderr)) <= CHUNK_BYTES
+        return chunk
+
+    def _file(self, read: ReadOutput, deadline: float) -> None:
+        if (
+            read.launch_id in self._launches.live
+            and time.monotonic() < deadline
+            and self._waiting_count < MAX_WAITING_READS
+            and not any(_size(path) > offset for path, offset in self._streams(read))
+        ):
+            self._waiting.setdefault(read.launch_id, []).append((read, deadline))
+            self._waiting_count += 1
+            self._any_waiting.set()
+        else:
+            self.ready.append(read)
+            self._news.set()
+
+    def _streams(self, read: ReadOutput) -> list[tuple[Path, int]]:
+        return [
+            (Path(self._work_dir.output(read.launch_id, stream)), min(offset, _MAX_OFFSET))
+            for stream, offset in (("stdout", read.stdout_offset), ("stderr", read.stderr_offset))
+        ]
+
+
+def _size(path: Path) -> int:
+    with suppress(OSError):
+        return path.stat().st_size
+    return 0
+
+
+def _read(path: Path, offset: int) -> bytes:
+    """Read one byte more than a chunk, to learn whether the chunk reaches the end."""
+    descriptor = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
+    try:
+        return os.pread(descriptor, CHUNK_BYTES + 1, offset)
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,24 @@
+import signal
+
+import pytest
+
+from tests.agent.scripted import Daemons, agent_of, serving
+
+
+@pytest.fixture
+async def master():
+    """A scripted master with no agent yet."""
+    async with serving() as master:
+        yield master
+
+
+@pytest.fixture
+async def daemons(master, tmp_path):
+    daemons = Daemons(master, tmp_path)
+    yield daemons
+    if daemons.agent and daemons.agent.poll() is None:
+        await daemons.stop(signal.SIGTERM)
+    if daemons.work_dir.exists():
+        # Take over whatever a test left running, and stop it.
+        async with serving() as other, agent_of(other, daemons.work_dir):
+            pass

@@ -1,0 +1,160 @@
+"""Registration, refusals and reconnection."""
+
+import asyncio
+import socket
+
+import grpc
+import psutil
+import pytest
+
+from offerd.connection import Connection
+from offerd.core.resources import MILLI, Ranges
+from offerd.core.status import TaskState
+from offerd.errors import Conflict, Invalid, Unauthenticated
+from offerd.wire import decode_resources
+from offerd_agent.agent import run_agent
+from offerd_agent.config import AgentConfig
+from offerd_agent.detect import advertised_resources, declared_resources
+from offerd_agent.load.source import Load
+from tests.agent.scripted import TOKEN, agent_of, is_alive, serving, until
+
+
+@pytest.fixture
+def dead_address():
+    with socket.socket() as taken:
+        taken.bind(("127.0.0.1", 0))
+        yield f"127.0.0.1:{taken.getsockname()[1]}"
+
+
+def advertised(work_dir, capacity, **config):
+    config = AgentConfig(work_dir, **config)
+    return advertised_resources(declared_resources(config), config, capacity)
+
+
+async def test_registration_holds_what_was_declared_and_detects_the_rest(master, tmp_path):
+    config = {"name": "", "resources": "cpus:64;disk:0;gpus:2", "attributes": "rack:r1"}
+    async with agent_of(master, tmp_path, **config):
+        (first,) = master.greetings
+    resources = decode_resources(first.register.resources)
+    assert first.register.name == socket.gethostname()
+    assert first.register.attributes == {"rack": "r1"}
+    assert resources.scalars.keys() == {"cpus", "gpus", "mem"}
+    assert resources.scalars["cpus"] == 64 * MILLI
+    assert resources.discrete == {"ports": Ranges([(31_000, 32_000)])}
+    assert 0 < first.load.mem.mean < first.load.mem.capacity
+    assert resources.scalars["mem"] / MILLI < first.load.mem.capacity
+    assert 0 < first.load.cpus.capacity <= psutil.cpu_count()
+
+
+def test_parts_of_a_host_share_nothing(tmp_path):
+    whole = advertised(tmp_path, Load(2, 16_384))
+    parts = [advertised(tmp_path, Load(2, 16_384), host_parts=3, host_part=n) for n in range(3)]
+    assert [part.scalars["cpus"] for part in parts] == [666] * 3
+    rest = whole - parts[0] - parts[1] - parts[2]  # An overlap would be an overdraft.
+    assert all(rest.counts.get(name, 0) < 3 * MILLI for name in whole.counts)
+
+
+@pytest.mark.parametrize("mem_mib", [512, 2048, 8192, 2**20])
+def test_all_detected_memory_fits_under_the_threshold_on_an_idle_host(tmp_path, mem_mib):
+    detected_mib = advertised(tmp_path, Load(2, mem_mib)).scalars["mem"] / MILLI
+    idle_mib = min(mem_mib / 3, 1000)
+    assert mem_mib / 2 <= detected_mib <= 0.9 * mem_mib - idle_mib
+
+
+@pytest.mark.parametrize(
+    ("config", "words"),
+    [
+        ({"resources": "cpu:4"}, "did you mean 'cpus'"),
+        ({"resources": "cpus:[1-2]"}, "must be a number"),
+        ({"attributes": "rack"}, "NAME:VALUE"),
+        ({"name": "a\x1b"}, "control character"),
+        ({"host_parts": 2, "host_part": 2}, "part 2 of 2"),
+    ],
+)
+async def test_bad_config_touches_nothing(master, tmp_path, config, words):
+    with pytest.raises(Invalid, match=words):
+        await run_agent(AgentConfig(tmp_path / "work", **config), master.connection)
+    assert not (tmp_path / "work").exists()
+
+
+async def test_work_directory_must_be_usable_and_free(master, tmp_path):
+    async with agent_of(master, tmp_path):
+        with pytest.raises(Conflict, match="another agent is using"):
+            await run_agent(AgentConfig(tmp_path), master.connection)
+        with pytest.raises(Invalid, match="Not a directory"):
+            await run_agent(AgentConfig(tmp_path / "agent-id"), master.connection)
+        assert (await master.run("true"))[0].state is TaskState.FINISHED
+
+
+async def test_refusal_ends_the_agent_and_its_launcher(master, tmp_path):
+    before = psutil.Process().children()
+    with pytest.raises(Unauthenticated, match="the token is wrong"):
+        await run_agent(AgentConfig(tmp_path), Connection((master.address,), "guess"))
+    master.refusal = (grpc.StatusCode.ALREADY_EXISTS, "the name is taken")
+    with pytest.raises(Conflict, match="the name is taken"):
+        await run_agent(AgentConfig(tmp_path), master.connection)
+    assert set(psutil.Process().children()) <= set(before)
+
+
+async def test_each_master_is_tried_and_the_cause_is_logged(master, tmp_path, dead_address, caplog):
+    async with agent_of(master, tmp_path, Connection((dead_address, master.address), TOKEN)):
+        (record,) = [each for each in caplog.records if "will retry" in each.message]
+    assert record.master == dead_address
+    assert "refused" in record.cause
+
+
+async def test_silent_master_is_left(master, tmp_path, caplog):
+    master.terms.heartbeat_seconds = 0.05
+    async with agent_of(master, tmp_path):
+        await master.next_greeting()
+    assert any("silent" in getattr(record, "cause", "") for record in caplog.records)
+
+
+async def test_master_of_an_older_epoch_is_not_obeyed(master, tmp_path, caplog):
+    master.terms.epoch = 5
+    async with agent_of(master, tmp_path):
+        await master.run("true")
+        master.terms.epoch = 4
+        master.hang_up()
+        await until(lambda: any("epoch is 4" in getattr(r, "cause", "") for r in caplog.records))
+
+
+async def test_updates_are_repeated_until_acknowledged(master, tmp_path):
+    master.acknowledges = False
+    async with agent_of(master, tmp_path):
+        live, ended = master.launch("sleep", "600"), master.launch("false")
+        await master.ended(ended)
+        master.hang_up()
+        second = await master.next_greeting()
+        master.send(acknowledged_launch_ids=[ended, live])  # A live launch cannot be forgotten.
+        master.hang_up()
+        third = await master.next_greeting()
+        master.acknowledges = True
+    for greeting, expected in [(second, {live, ended}), (third, {live})]:
+        assert set(greeting.register.launch_ids) == expected
+        assert {update.launch_id for update in greeting.updates} == expected
+
+
+async def test_stopping_kills_and_reports_tasks_and_leaves_no_process(master, tmp_path):
+    async with agent_of(master, tmp_path):
+        script = "trap '' TERM; echo $$ $PPID; exec sleep 600"
+        launch_id = master.launch("sh", "-c", script, kill_grace_seconds=600)
+        pids = await master.pids(launch_id)
+    assert master.outcome(launch_id).state is TaskState.KILLED
+    assert not any(map(is_alive, pids))
+
+
+async def test_connection_file_is_read_again(master, daemons):
+    first = await daemons.start()
+    async with serving() as moved:
+        moved.connection.write(daemons.connection_file)
+        await master.stop()
+        await until(lambda: moved.greetings, "the registration")
+    assert moved.greetings[0].register.agent_id == first.register.agent_id
+
+
+async def test_command_line_reports_bad_input_in_a_line(daemons):
+    daemons.spawn("--resources", "mem:lots")
+    assert await asyncio.to_thread(daemons.agent.wait) == 1
+    (line,) = daemons.log_file.read_text().splitlines()
+    assert line.startswith("offerd: mem must be a number")
