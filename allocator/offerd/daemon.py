@@ -1,6 +1,7 @@
 """How a long-running process runs, and stops."""
 
 import asyncio
+import gc
 import resource
 import signal
 from collections.abc import Coroutine
@@ -27,3 +28,9 @@ async def _supervise(work: Coroutine[Any, Any, None]) -> None:
         )
     with suppress(asyncio.CancelledError):
         await task
+
+
+def tune_garbage_collector() -> None:
+    """With the defaults, scans of a large cluster's objects stall the loop for up to a second."""
+    gc.freeze()
+    gc.set_threshold(50_000, 20, 100)

@@ -28,6 +28,10 @@ class Unreachable(OfferdError):
     """No master answers."""
 
 
+class Superseded(OfferdError):
+    """A newer connection with the same id took over."""
+
+
 class Unauthenticated(OfferdError):
     """The master does not accept the token."""
 

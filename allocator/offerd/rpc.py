@@ -11,6 +11,7 @@ from offerd.errors import (
     Invalid,
     NotFound,
     OfferdError,
+    Superseded,
     Unauthenticated,
     Unreachable,
 )
@@ -30,7 +31,9 @@ STATUS_CODES: dict[type[OfferdError], grpc.StatusCode] = {
     Invalid: grpc.StatusCode.INVALID_ARGUMENT,
     NotFound: grpc.StatusCode.NOT_FOUND,
     Conflict: grpc.StatusCode.ALREADY_EXISTS,
+    Superseded: grpc.StatusCode.ABORTED,
     Unauthenticated: grpc.StatusCode.UNAUTHENTICATED,
+    Unreachable: grpc.StatusCode.UNAVAILABLE,
 }
 _ERRORS = {code: error for error, code in STATUS_CODES.items()}
 _TRANSIENT = (

@@ -30,6 +30,14 @@ class Agent:
     offers_made: int = 0
     turns: dict[Seat, int] = field(default_factory=dict)  # Each waits until `offers_made` is this.
 
+    @property
+    def state(self) -> str:
+        return "active" if self.connected else "disconnected"
+
+    @property
+    def reported_ms(self) -> int | None:
+        return max((each.received_ms for each in self.load.values()), default=None)
+
     def __repr__(self) -> str:
         return f"<Agent {self.info.name}>"
 
@@ -61,6 +69,12 @@ class Seat:
     declines: dict[Agent, int] = field(default_factory=dict)  # In a row, with no launch between.
     filtered: set[Agent] = field(default_factory=set)  # Where a filter covers all that is free.
     yielded: dict[Agent, bool] = field(default_factory=dict)  # True: a revive does not end it.
+
+    @property
+    def pending(self) -> int:
+        """Tasks that are declared and not launched."""
+        requests = (each for each in self.framework.requests.values() if each.role == self.role)
+        return sum(max(request.total - request.launched, 0) for request in requests)
 
     @property
     def wants_offers(self) -> bool:

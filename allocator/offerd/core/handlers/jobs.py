@@ -31,13 +31,16 @@ def runner_id(job: Job) -> str:
     return sha256(f"{job.user}\0{job.role}".encode()).hexdigest()[:12]
 
 
+def runner_name(job: Job) -> str:
+    return f"jobs:{job.user}"
+
+
 def submit(state: State, event: JobSubmitted) -> None:
     job = event.job
     _check(state, job)
     if runner_id(job) not in state.frameworks:
-        name = f"jobs:{job.user}"
         runner = FrameworkInfo(
-            runner_id(job), name, (job.role,), declares_requests=True, runs_jobs=True
+            runner_id(job), runner_name(job), (job.role,), declares_requests=True, runs_jobs=True
         )
         frameworks.subscribe(state, FrameworkSubscribed(runner))
     job.submitted_ms = state.now_ms

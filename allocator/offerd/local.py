@@ -1,0 +1,42 @@
+"""A master and its agents in one process, splitting one host."""
+
+import asyncio
+from collections.abc import Callable
+from pathlib import Path
+
+from offerd.connection import Connection
+from offerd.core.resources import parse_resources
+from offerd.errors import OfferdError
+from offerd.master.config import MasterConfig
+from offerd.master.server import serve
+from offerd_agent.agent import run_agent
+from offerd_agent.config import AgentConfig
+
+
+async def run_local_cluster(
+    config: MasterConfig,
+    data_dir: Path,
+    agents: int,
+    resources: str,
+    announce: Callable[[Connection], None],
+) -> None:
+    """Run until cancelled. The agents stop first, so that the master learns how tasks ended."""
+    parse_resources(resources)  # Fail before anything has started.
+    async with serve(config.model_copy(update={"shared_paths": ("/",)}), data_dir) as connection:
+        announce(connection)
+        try:
+            async with asyncio.TaskGroup() as group:
+                for part in range(agents):
+                    name = f"dev-{part + 1}"
+                    agent = AgentConfig(
+                        work_dir=data_dir / "agents" / name,
+                        name=name,
+                        resources=resources,
+                        host_parts=agents,
+                        host_part=part,
+                        stop_tasks_on_exit=True,
+                    )
+                    group.create_task(run_agent(agent, connection))
+                await asyncio.Future()
+        except* OfferdError as failures:
+            raise failures.exceptions[0] from None

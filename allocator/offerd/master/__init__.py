@@ -1,0 +1,1 @@
+"""The shell around the core: gRPC, HTTP, the store and the clock."""

@@ -1,0 +1,80 @@
+"""Turns the core's effects into messages."""
+
+from offerd import wire
+from offerd.core import effects
+from offerd.core.books.parties import Offer
+from offerd.core.command import Command
+from offerd.core.state import State
+from offerd.master.streams import Peers
+from offerd.v1 import agent_pb2, framework_pb2, task_pb2
+
+
+class Delivery:
+    def __init__(
+        self,
+        agents: Peers[agent_pb2.ConnectResponse],
+        frameworks: Peers[framework_pb2.SubscribeResponse],
+    ) -> None:
+        self._agents = agents
+        self._frameworks = frameworks
+        self._last_command: tuple[Command, task_pb2.Command, int] | None = None
+
+    def draft(self, state: State, effect: effects.Effect) -> None:
+        match effect:
+            case effects.SendOffers(offers):
+                for offer in offers:
+                    self._offer(offer, state.settings.offer_timeout_ms / 1000)
+            case effects.Launch():
+                self._launch(effect, state.epoch)
+            case effects.SendUpdate():
+                self._update(effect)
+            case effects.Confirm(agent_id, launch_id):
+                self._agents.draft(agent_id).acknowledged_launch_ids.append(launch_id)
+            case effects.Kill(agent_id, launch_id):
+                self._agents.draft(agent_id).kills.add(launch_id=launch_id)
+            case effects.Rescind(framework_id, offer_id, reason):
+                rescind = framework_pb2.Rescind(offer_id=offer_id, reason=reason)
+                self._frameworks.draft(framework_id).events.add(rescind=rescind)
+            case effects.Dismiss(framework_id) if framework_id in self._frameworks.streams:
+                self._frameworks.draft(framework_id)
+                self._frameworks.streams[framework_id].finish()
+
+    def _offer(self, offer: Offer, lifetime_seconds: float) -> None:
+        agent = offer.agent.info
+        message = framework_pb2.Offer(
+            offer_id=offer.id,
+            agent=agent.name,
+            hostname=agent.hostname,
+            attributes=agent.attributes,
+            role=offer.seat.role,
+            resources=wire.encode_resources(offer.resources),
+            request_id=offer.request.name if offer.request else "",
+            task_count=offer.task_count,
+            expires_in_seconds=lifetime_seconds,
+        )
+        draft = self._frameworks.draft(offer.seat.framework.info.id, message.ByteSize())
+        draft.events.add(offer=message)
+
+    def _launch(self, effect: effects.Launch, epoch: int) -> None:
+        # The tasks of an array share one command, which may carry a large environment.
+        if not self._last_command or self._last_command[0] is not effect.command:
+            encoded = wire.encode_command(effect.command)
+            self._last_command = effect.command, encoded, encoded.ByteSize()
+        _, command, size = self._last_command
+        task = effect.task
+        launch = self._agents.draft(task.agent_id, size).launches.add(
+            launch_id=task.id,
+            epoch=epoch,
+            resources=wire.encode_resources(task.resources),
+            command=command,
+        )
+        launch.command.env.update(effect.env)
+
+    def _update(self, effect: effects.SendUpdate) -> None:
+        draft = self._frameworks.draft(effect.framework_id, len(effect.status.message))
+        update = draft.events.add().update
+        update.task_id = effect.task_name
+        update.status.CopyFrom(wire.encode_status(effect.status))
+        if task := effect.task:
+            update.agent, update.launch_id = task.agent_name, task.id
+            update.resources.extend(wire.encode_resources(task.resources))

@@ -1,0 +1,165 @@
+"""Prometheus metrics. Most are read off the books at each scrape, and cost nothing in between."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping
+
+from prometheus_client import CollectorRegistry, Histogram, ProcessCollector
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from offerd.core.gate.load import GATED
+from offerd.core.handlers.offers import Outcome
+from offerd.core.placement.predicates import PREDICATES
+from offerd.core.resources import MILLI
+from offerd.core.state import State
+from offerd.core.status import TaskState
+from offerd.master.config import MetricsSettings
+
+_SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10)
+
+Samples = Iterable[tuple[Iterable[str], float]]
+
+
+class Metrics(Collector):
+    def __init__(self, state: Callable[[], State], settings: MetricsSettings) -> None:
+        self._state = state
+        self._settings = settings
+        self.registry = CollectorRegistry()
+        self.round_seconds = Histogram(
+            "offerd_round_duration_seconds",
+            "Time that the core took to run its timers and a round.",
+            buckets=_SECONDS,
+            registry=self.registry,
+        )
+        self.launch_seconds = Histogram(
+            "offerd_launch_latency_seconds",
+            "Time from the accept of an offer until the agent reported the task started.",
+            buckets=_SECONDS,
+            registry=self.registry,
+        )
+        ProcessCollector(namespace="offerd", registry=self.registry)
+        self.registry.register(self)
+
+    def collect(self) -> Iterator[Metric]:
+        state = self._state()
+        yield from _frameworks(state)
+        yield from _resources(state)
+        yield from _activity(state)
+        if len(state.agents) <= self._settings.max_agents:
+            yield from _agents(state)
+
+
+def _frameworks(state: State) -> Iterator[Metric]:
+    seats = {
+        (framework.info.name, framework.info.id, seat.role): seat
+        for framework in state.frameworks.values()
+        for seat in framework.seats.values()
+    }
+    labels = ["framework", "framework_id", "role"]
+    yield _gauge(
+        "framework_dominant_share",
+        "A framework's largest part of any one resource, offers included, before weighting.",
+        labels,
+        ((key, state.sorter.dominant_share(seat.node)) for key, seat in seats.items()),
+    )
+    yield _gauge(
+        "framework_weight",
+        "A framework's weight among those of its role.",
+        labels,
+        ((key, seat.node.weight_milli / MILLI) for key, seat in seats.items()),
+    )
+    yield _gauge(
+        "framework_pending_tasks",
+        "Tasks that a framework has declared and not launched.",
+        labels,
+        ((key, seat.pending) for key, seat in seats.items()),
+    )
+
+
+def _resources(state: State) -> Iterator[Metric]:
+    table = state.agents
+    total, unused, free = (
+        {name: columns.of(name).sum() / MILLI for name in table.total}
+        for columns in (table.total, table.unused, table.free)
+    )
+    used: dict[str, float] = {}
+    for agent in table:
+        for name, measurement in agent.load.items():
+            if measurement.fresh:
+                used[name] = used.get(name, 0) + measurement.summary.mean
+    kinds: dict[str, Mapping[str, float]] = {
+        "total": total,
+        "offered": {name: round(unused[name] - free[name], 3) for name in total},
+        "allocated": {name: round(total[name] - unused[name], 3) for name in total},
+        "used": used,
+    }
+    yield _gauge(
+        "resources",
+        "The cluster's resources (mem and disk in MiB). Used is the measured load of the hosts.",
+        ["kind", "resource"],
+        (((kind, name), value) for kind, each in kinds.items() for name, value in each.items()),
+    )
+
+
+def _activity(state: State) -> Iterator[Metric]:
+    agents = Counter(agent.state for agent in state.agents)
+    yield _gauge(
+        "agents",
+        "Agents by state.",
+        ["state"],
+        (([each], agents[each]) for each in ("active", "disconnected")),
+    )
+    counts = state.task_counts
+    pending = sum(seat.pending for f in state.frameworks.values() for seat in f.seats.values())
+    live = {TaskState.PENDING: pending} | {
+        each: counts[each] for each in (TaskState.STAGING, TaskState.RUNNING)
+    }
+    yield _gauge("tasks", "Tasks that have not ended.", ["state"], (([k], live[k]) for k in live))
+    ended = {each: counts[each] for each in TaskState if each.terminal}
+    yield _counter("tasks_ended", "Tasks that have ended.", "state", ended.items())
+    outcomes = ((each, state.offer_outcomes[each]) for each in Outcome)
+    yield _counter("offers", "Offers by how they ended.", "outcome", outcomes)
+    yield _counter(
+        "rejections",
+        "Agents that placement passed over, by the first predicate that rejected them.",
+        "predicate",
+        ((each.name, state.rejections[each.name]) for each in PREDICATES),
+    )
+
+
+def _agents(state: State) -> Iterator[Metric]:
+    yield _gauge(
+        "agent_risk",
+        "The chance that an agent's use passes the threshold, with what is booked now.",
+        ["agent", "resource"],
+        (
+            ((agent.info.name, name), state.gate.risk(agent, name, estimate))
+            for agent in state.agents
+            for name in GATED
+            if (estimate := state.gate.estimate(agent, name))
+        ),
+    )
+    yield _gauge(
+        "agent_report_age_seconds",
+        "Time since an agent's last valid load report.",
+        ["agent"],
+        (
+            ([agent.info.name], (state.now_ms - agent.reported_ms) / 1000)
+            for agent in state.agents
+            if agent.reported_ms is not None
+        ),
+    )
+
+
+def _gauge(name: str, description: str, labels: list[str], samples: Samples) -> Metric:
+    family = GaugeMetricFamily(f"offerd_{name}", description, labels=labels)
+    for values, value in samples:
+        family.add_metric(list(values), value)
+    return family
+
+
+def _counter(name: str, description: str, label: str, counts: Iterable[tuple[str, int]]) -> Metric:
+    family = CounterMetricFamily(f"offerd_{name}", description, labels=[label])
+    for value, count in counts:
+        family.add_metric([value], count)
+    return family

@@ -1,0 +1,143 @@
+"""The frameworks' stream."""
+
+import logging
+import math
+from functools import partial
+
+from offerd import wire
+from offerd.core import events
+from offerd.core.books.records import DEFAULT_FAILOVER_MS, FrameworkInfo
+from offerd.core.fields import MAX_DURATION_MS, parse_duration
+from offerd.core.names import DEFAULT_ROLE
+from offerd.core.resources import MILLI, Entry, Resources, to_milli
+from offerd.errors import Invalid, StaleOffer
+from offerd.master.services.guard import Context, rpc
+from offerd.master.shell import Shell
+from offerd.v1 import framework_pb2, framework_pb2_grpc
+from offerd.version import VERSION
+
+log = logging.getLogger(__name__)
+
+FRAMEWORK_ID_DIGITS = 12
+
+
+class FrameworkService(framework_pb2_grpc.FrameworkServiceServicer):
+    def __init__(self, shell: Shell) -> None:
+        self._shell = shell
+
+    @rpc
+    async def Subscribe(self, _: object, context: Context) -> None:
+        first = await context.read()
+        calls = first.calls if isinstance(first, framework_pb2.SubscribeRequest) else None
+        if not calls or not calls[0].HasField("hello"):
+            raise Invalid("a framework's first call must be hello")
+        shell, info = self._shell, self._subscribe(calls[0].hello)
+        del calls[0]
+        stream = shell.frameworks.attach(info.id)
+        facts = {"framework": info.name, "framework_id": info.id}
+        log.info("framework connected", extra=facts)
+        try:
+            subscribed = framework_pb2.Subscribed(
+                framework_id=info.id,
+                heartbeat_seconds=shell.frameworks.heartbeat_seconds,
+                version=VERSION,
+            )
+            shell.frameworks.draft(info.id).events.add(subscribed=subscribed)
+            self._receive(info.id, first)
+            await stream.run(context, partial(self._receive, info.id))
+        finally:
+            if shell.frameworks.detach(info.id, stream):
+                shell.apply(events.FrameworkDisconnected(info.id))
+                log.info("framework disconnected", extra=facts)
+
+    def _subscribe(self, hello: framework_pb2.Hello) -> FrameworkInfo:
+        state = self._shell.state
+        if hello.framework_id:
+            state.framework(hello.framework_id)  # Only the master gives out ids.
+        framework_id = hello.framework_id or state.new_id(FRAMEWORK_ID_DIGITS, state.frameworks)
+        info = _decode_info(framework_id, hello)
+        self._shell.apply(events.FrameworkSubscribed(info, hello.suppressed_roles))
+        return info
+
+    def _receive(self, framework_id: str, message: framework_pb2.SubscribeRequest) -> None:
+        for call in message.calls:
+            if framework_id not in self._shell.state.frameworks:
+                return  # It was torn down, and its stream is about to end.
+            try:
+                self._shell.apply(_decode_call(framework_id, call))
+            except Invalid as error:
+                self._refuse(framework_id, call, framework_pb2.REFUSAL_CODE_INVALID, error)
+            except StaleOffer as error:
+                self._refuse(framework_id, call, framework_pb2.REFUSAL_CODE_STALE_OFFER, error)
+
+    def _refuse(
+        self,
+        framework_id: str,
+        call: framework_pb2.Call,
+        code: framework_pb2.RefusalCode.ValueType,
+        error: Exception,
+    ) -> None:
+        refusal = framework_pb2.Refusal(call_id=call.id, code=code, message=str(error))
+        self._shell.frameworks.draft(framework_id, refusal.ByteSize()).events.add(refusal=refusal)
+        self._shell.flush_soon()
+
+
+def _decode_info(framework_id: str, hello: framework_pb2.Hello) -> FrameworkInfo:
+    minimum = None
+    if hello.HasField("minimum_offer"):
+        amounts = hello.minimum_offer.any_of.items()
+        minimum = Resources.of(Entry(name, to_milli(name, amount)) for name, amount in amounts)
+    has_failover = hello.HasField("failover_seconds")
+    return FrameworkInfo(
+        id=framework_id,
+        name=hello.name,
+        roles=tuple(dict.fromkeys(hello.roles)) or (DEFAULT_ROLE,),
+        weight_milli=to_milli("weight", hello.weight) if hello.HasField("weight") else MILLI,
+        failover_ms=parse_duration(hello.failover_seconds) if has_failover else DEFAULT_FAILOVER_MS,
+        minimum_offer=minimum,
+        declares_requests=hello.declares_requests,
+    )
+
+
+def _decode_call(framework_id: str, call: framework_pb2.Call) -> events.Event:
+    match call.WhichOneof("kind"):
+        case "accept":
+            accept = call.accept
+            specs = [_decode_spec(spec) for spec in accept.tasks]
+            refuse_ms = _refuse_ms(accept.refuse_seconds)
+            return events.Accepted(framework_id, accept.offer_ids, specs, refuse_ms)
+        case "acknowledge":
+            return events.Acknowledged(framework_id, call.acknowledge.task_ids)
+        case "set_request":
+            wish = call.set_request
+            shape = wire.decode_resources(wish.resources)
+            return events.RequestSet(framework_id, wish.request_id, shape, wish.total, wish.role)
+        case "decline":
+            decline = call.decline
+            seconds = decline.refuse_seconds if decline.HasField("refuse_seconds") else -1
+            return events.Declined(framework_id, decline.offer_ids, _refuse_ms(seconds))
+        case "suppress":
+            return events.Suppressed(framework_id, call.suppress.roles)
+        case "revive":
+            return events.Revived(framework_id, call.revive.roles)
+        case "kill":
+            return events.KillAsked(framework_id, call.kill.task_id)
+        case "reconcile":
+            return events.Reconciled(framework_id, call.reconcile.task_ids)
+        case "teardown":
+            return events.TornDown(framework_id)
+        case "hello":
+            raise Invalid("hello comes once, as a stream's first call")
+    raise Invalid("the call is empty, or of a kind that this master does not know")
+
+
+def _decode_spec(spec: framework_pb2.TaskSpec) -> events.TaskSpec:
+    return events.TaskSpec(
+        spec.task_id, wire.decode_command(spec.command), wire.decode_resources(spec.resources)
+    )
+
+
+def _refuse_ms(seconds: float) -> int:
+    if math.isnan(seconds):
+        raise Invalid("refuse_seconds is not a number")
+    return -1 if seconds < 0 else math.ceil(min(seconds * 1000, MAX_DURATION_MS))

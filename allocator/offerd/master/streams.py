@@ -1,0 +1,157 @@
+"""The open streams of agents and frameworks: batched, bounded and kept alive."""
+
+import asyncio
+from collections import deque
+from collections.abc import Callable
+from typing import Any, Generic, TypeVar
+
+import grpc
+from google.protobuf.message import Message
+
+from offerd.errors import OfferdError, Superseded, Unreachable
+from offerd.rpc import BATCH_BYTES, MISSED_HEARTBEATS
+
+Incoming = TypeVar("Incoming")
+Outgoing = TypeVar("Outgoing", bound=Message)
+
+MAX_BACKLOG_BYTES = 128 * 2**20
+_ITEM_BYTES = 200  # A guess at a small item's size. Measuring would serialize it twice.
+
+
+class Stream(Generic[Outgoing]):
+    """Messages are drafted as things happen, and released once the store has caught up."""
+
+    def __init__(self, message_type: type[Outgoing]) -> None:
+        self.silent_beats = 0
+        self._message_type = message_type
+        self._drafts: list[Outgoing] = []
+        self._draft_bytes = 0
+        self._ready: deque[tuple[Outgoing, int]] = deque()
+        self._ready_bytes = 0
+        self._finishing = False
+        self._wake = asyncio.Event()
+        self.closed: asyncio.Future[BaseException | None] = asyncio.Future()
+
+    def draft(self, extra_bytes: int = 0) -> Outgoing:
+        """The message to add one item to."""
+        if self._draft_bytes >= len(self._drafts) * BATCH_BYTES:
+            self._drafts.append(self._message_type())
+        self._draft_bytes += _ITEM_BYTES + extra_bytes
+        return self._drafts[-1]
+
+    def finish(self) -> None:
+        """End with OK, after what has been drafted."""
+        self._finishing = True
+
+    def release(self) -> None:
+        for message in self._drafts:
+            self._ready.append((message, size := self._draft_bytes // len(self._drafts)))
+            self._ready_bytes += size
+        self._drafts, self._draft_bytes = [], 0
+        self._wake.set()
+        if self._ready_bytes > MAX_BACKLOG_BYTES:
+            self.close(Unreachable("the stream fell too far behind; connect again"))
+
+    def close(self, error: BaseException | None) -> None:
+        self._ready.clear()
+        if not self.closed.done():
+            self.closed.set_result(error)
+
+    async def run(
+        self,
+        context: grpc.aio.ServicerContext[Incoming, Outgoing],
+        receive: Callable[[Incoming], None],
+    ) -> None:
+        """Pump messages both ways until the stream is closed, and raise the reason if any."""
+        pumps = [asyncio.create_task(self._read(context, receive))]
+        pumps.append(asyncio.create_task(self._write(context)))
+        for pump in pumps:
+            pump.add_done_callback(self._close_if_failed)
+        try:
+            if error := await asyncio.shield(self.closed):
+                raise error
+        finally:
+            self.close(None)
+            for pump in pumps:
+                pump.cancel()
+
+    async def _read(self, context: Any, receive: Callable[[Incoming], None]) -> None:
+        # A peer that has no more to say may still listen, until its silence ends the stream.
+        while (message := await context.read()) is not grpc.aio.EOF and not self.closed.done():
+            self.silent_beats = 0
+            receive(message)
+
+    async def _write(self, context: Any) -> None:
+        while self._ready or self._drafts or not self._finishing:
+            if self._ready:
+                message, size = self._ready.popleft()
+                self._ready_bytes -= size
+                try:
+                    await context.write(message)
+                except (grpc.aio.BaseError, asyncio.InvalidStateError):
+                    break  # The peer has gone.
+            else:
+                self._wake.clear()
+                await self._wake.wait()
+        self.close(None)
+
+    def _close_if_failed(self, pump: asyncio.Task[None]) -> None:
+        if not pump.cancelled() and pump.exception():
+            self.close(pump.exception())
+
+
+class Peers(Generic[Outgoing]):
+    """The current stream of each agent, or of each framework."""
+
+    def __init__(self, message_type: type[Outgoing], beat_seconds: float, send_every: int) -> None:
+        self.streams: dict[str, Stream[Outgoing]] = {}
+        self.heartbeat_seconds = beat_seconds * send_every
+        self._beat_seconds = beat_seconds
+        self._send_every = send_every
+        self._message_type = message_type
+        self._drafting: set[Stream[Outgoing]] = set()
+
+    def attach(self, peer_id: str) -> Stream[Outgoing]:
+        if older := self.streams.get(peer_id):
+            older.close(Superseded("a newer connection with the same id took over"))
+        stream = self.streams[peer_id] = Stream(self._message_type)
+        return stream
+
+    def detach(self, peer_id: str, stream: Stream[Outgoing]) -> bool:
+        """Return whether that was the peer's current stream."""
+        if self.streams.get(peer_id) is not stream:
+            return False
+        del self.streams[peer_id]
+        return True
+
+    def draft(self, peer_id: str, extra_bytes: int = 0) -> Outgoing:
+        """What is drafted for an absent peer is dropped. It catches up when it connects."""
+        stream = self.streams.get(peer_id)
+        if stream is None:
+            return self._message_type()
+        self._drafting.add(stream)
+        return stream.draft(extra_bytes)
+
+    def release(self) -> None:
+        for stream in self._drafting:
+            stream.release()
+        self._drafting.clear()
+
+    def close(self, error: OfferdError) -> None:
+        for stream in self.streams.values():
+            stream.close(error)
+        self.streams.clear()
+        self._drafting.clear()
+
+    async def keep_alive(self, flush_soon: Callable[[], None]) -> None:
+        """Silence is counted in beats, not in time, so the master's own stall is nobody's fault."""
+        while True:
+            for _ in range(self._send_every):
+                await asyncio.sleep(self._beat_seconds)
+                for stream in self.streams.values():
+                    stream.silent_beats += 1
+                    if stream.silent_beats > MISSED_HEARTBEATS:
+                        stream.close(Unreachable("the master heard no heartbeat"))
+            for peer_id in self.streams:
+                self.draft(peer_id)
+            flush_soon()

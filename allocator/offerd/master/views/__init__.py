@@ -1,0 +1,1 @@
+"""The books as operators see them. Nothing here changes any state."""

@@ -1,0 +1,65 @@
+"""Agents and frameworks."""
+
+from offerd import wire
+from offerd.core.books.parties import Agent, Seat
+from offerd.core.gate.gate import headroom_milli
+from offerd.core.gate.load import GATED
+from offerd.core.resources import EMPTY, MILLI, Quantities
+from offerd.core.state import State
+from offerd.v1 import operator_pb2
+
+
+def describe_agent(state: State, agent: Agent) -> operator_pb2.Agent:
+    info, reported_ms = agent.info, agent.reported_ms
+    offered = sum((offer.resources for offer in agent.offers.values()), EMPTY)
+    load = {
+        name: operator_pb2.AgentLoad(
+            capacity=estimate.capacity,
+            mean=agent.load[name].summary.mean,
+            deviation=agent.load[name].summary.deviation,
+            risk=state.gate.risk(agent, name, estimate),
+            headroom=max(headroom_milli(agent, name), 0) / MILLI,
+        )
+        for name in GATED
+        if (estimate := state.gate.estimate(agent, name))
+    }
+    return operator_pb2.Agent(
+        name=info.name,
+        hostname=info.hostname,
+        state=agent.state,
+        version=info.version,
+        attributes=info.attributes,
+        total=wire.encode_resources(info.resources),
+        allocated=wire.encode_resources(info.resources - agent.free - offered),
+        offered=wire.encode_resources(offered),
+        tasks=len(agent.tasks),
+        load_state="fresh" if load else "stale" if agent.load else "unknown",
+        report_age_seconds=None if reported_ms is None else (state.now_ms - reported_ms) / 1000,
+        load=load,
+    )
+
+
+def describe_seat(state: State, seat: Seat) -> operator_pb2.Framework:
+    framework, info = seat.framework, seat.framework.info
+    held = [offer.resources for offer in framework.offers.values() if offer.seat is seat]
+    offered = sum(held, EMPTY).quantities
+    allocated = {name: milli - offered.get(name, 0) for name, milli in seat.node.held.items()}
+    tasks = [task for task in framework.tasks.values() if task.role == seat.role]
+    activity = "suppressed" if seat.suppressed and not info.declares_requests else "active"
+    return operator_pb2.Framework(
+        id=info.id,
+        name=info.name,
+        role=seat.role,
+        state=activity if framework.connected else "disconnected",
+        kind="jobs" if info.runs_jobs else "requests" if info.declares_requests else "classic",
+        weight=info.weight_milli / MILLI,
+        dominant_share=state.sorter.dominant_share(seat.node),
+        allocated=amounts(allocated),
+        offered=amounts(offered),
+        running=sum(not task.status.state.terminal for task in tasks),
+        pending=seat.pending,
+    )
+
+
+def amounts(quantities: Quantities) -> dict[str, float]:
+    return {name: milli / MILLI for name, milli in quantities.items() if milli}
