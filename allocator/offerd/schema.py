@@ -17,6 +17,12 @@ _TOML_TERMS = {
     "dict_type": "it must be a table",
     "tuple_type": "it must be an array: write [...], or [[NAME]] above each table",
 }
+_BOUNDS = {
+    "greater_than": "above",
+    "greater_than_equal": "at least",
+    "less_than": "below",
+    "less_than_equal": "at most",
+}
 
 
 def read_model(model: type[AnyModel], path: Path) -> AnyModel:
@@ -45,6 +51,9 @@ def _word(model: type[BaseModel], error: ErrorDetails) -> str:
             choices = error["ctx"]["expected"].split("'")[1::2]
             cause = f"{error['input']!r} is not one of {', '.join(choices)}"
             cause += suggest(str(error["input"]), choices)
+        case kind if kind in _BOUNDS:
+            (bound,) = error["ctx"].values()
+            cause = f"it must be {_BOUNDS[kind]} {bound:,.16g}, not {error['input']!r}"
         case kind:
             cause = _TOML_TERMS.get(kind, f"{error['msg'].lower()}, not {error['input']!r}")
     return f"{key}: {cause}" if key else cause

@@ -1,0 +1,1 @@
+"""Scenarios and traces, run through the real core on a virtual clock."""

@@ -1,0 +1,118 @@
+"""Plays agents and frameworks to the core, on a clock that jumps from one event to the next."""
+
+from collections import deque
+from collections.abc import Sequence
+from heapq import heappop, heappush
+from itertools import count
+from operator import attrgetter
+from random import Random
+from typing import Protocol
+
+from offerd.core import events
+from offerd.core.allocator import Allocator
+from offerd.core.books.records import Task
+from offerd.core.effects import Launch, SendOffers
+from offerd.core.settings import Settings
+from offerd.core.status import Status, TaskState
+from offerd.sim.framework import SimulatedFramework
+from offerd.sim.workload import Run, Workload
+
+_NEVER_MS = 2**62
+_RUNNING = Status(TaskState.RUNNING)
+_FINISHED = Status(TaskState.FINISHED, exit_code=0)
+
+
+class Observer(Protocol):
+    """Hears of every task, in the order of the clock."""
+
+    def started(self, run: Run) -> None: ...
+
+    def ended(self, run: Run) -> None: ...
+
+
+class Simulation:
+    def __init__(self, workload: Workload, observers: Sequence[Observer]) -> None:
+        self.core = Allocator(_with_lasting_reports(workload.settings), Random(0))
+        self.now_ms = 0
+        self._workload = workload
+        self._observers = observers
+        self._frameworks = {
+            info.id: SimulatedFramework(info.id, self._send) for info in workload.frameworks
+        }
+        self._arrivals = deque(sorted(workload.batches, key=attrgetter("arrival_ms")))
+        self._endings: list[tuple[int, int, Task, Run]] = []  # A heap.
+        self._serials = count()
+
+    def run(self) -> None:
+        """Play the workload out. What falls due exactly at its `until_ms` still happens."""
+        until_ms = self._workload.until_ms
+        self._register()
+        self._play_instant()
+        while (next_ms := self._next_ms()) < (_NEVER_MS if until_ms is None else until_ms + 1):
+            self.now_ms = next_ms
+            self._play_instant()
+        if until_ms is not None:
+            self.now_ms = until_ms
+
+    def _register(self) -> None:
+        for agent in self._workload.agents:
+            self._send(events.AgentRegistered(agent))
+        for agent_id, summaries in self._workload.outside_load.items():
+            self._send(events.LoadReported(agent_id, summaries))
+        for framework in self._workload.frameworks:
+            self._send(events.FrameworkSubscribed(framework))
+
+    def _next_ms(self) -> int:
+        wake_ms = self.core.wake_at_ms
+        return min(
+            _NEVER_MS if wake_ms is None else max(wake_ms, self.now_ms),
+            self._arrivals[0].arrival_ms if self._arrivals else _NEVER_MS,
+            self._endings[0][0] if self._endings else _NEVER_MS,
+        )
+
+    def _play_instant(self) -> None:
+        while self._endings and self._endings[0][0] <= self.now_ms:
+            _, _, task, run = heappop(self._endings)
+            self._end(task, run)
+        while self._arrivals and self._arrivals[0].arrival_ms <= self.now_ms:
+            batch = self._arrivals.popleft()
+            self._frameworks[batch.framework].submit(batch)
+        while self._settle():
+            pass
+
+    def _settle(self) -> bool:
+        """Run a round, and return whether offers were accepted: the next one launches them."""
+        accepted = False
+        for effect in self.core.settle(self.now_ms):
+            if isinstance(effect, Launch):
+                self._start(effect.task)
+            elif isinstance(effect, SendOffers):
+                accepted = True
+                for offer in effect.offers:
+                    self._frameworks[offer.seat.framework.info.id].accept(offer)
+        return accepted
+
+    def _start(self, task: Task) -> None:
+        batch = self._frameworks[task.framework_id].accepted.pop(task.name)
+        run = Run(batch, task.agent_id, task.resources, self.now_ms)
+        self._send(events.LaunchUpdated(task.agent_id, task.id, _RUNNING))
+        if batch.duration_ms is not None:
+            end_ms = self.now_ms + batch.duration_ms
+            heappush(self._endings, (end_ms, next(self._serials), task, run))
+        for observer in self._observers:
+            observer.started(run)
+
+    def _end(self, task: Task, run: Run) -> None:
+        self._send(events.LaunchUpdated(task.agent_id, task.id, _FINISHED))
+        self._send(events.Acknowledged(task.framework_id, [task.name]))
+        for observer in self._observers:
+            observer.ended(run)
+
+    def _send(self, event: events.Event) -> None:
+        self.core.handle(event, self.now_ms)
+
+
+def _with_lasting_reports(settings: Settings) -> Settings:
+    """Outside load is constant, so one report that never goes stale stands for all of them."""
+    gate = settings.gate.model_copy(update={"stale_after_ms": _NEVER_MS})
+    return settings.model_copy(update={"gate": gate})

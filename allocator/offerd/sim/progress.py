@@ -1,0 +1,37 @@
+"""A progress bar on standard error."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
+
+from offerd.sim.engine import Observer
+from offerd.sim.workload import Run
+
+
+@dataclass(frozen=True, slots=True)
+class _StartCounter:
+    advance: Callable[[], None]
+
+    def started(self, run: Run) -> None:
+        self.advance()
+
+    def ended(self, run: Run) -> None:
+        pass
+
+
+@contextmanager
+def progress_bar(tasks: int | None) -> Iterator[Observer]:
+    """Count tasks as they start. With no total, it shows only on a terminal and while it runs."""
+    console = Console(stderr=True)
+    with Progress(
+        *("Tasks started", BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()),
+        console=console,
+        refresh_per_second=4,
+        transient=tasks is None,
+        disable=tasks is None and not console.is_interactive,
+    ) as progress:
+        yield _StartCounter(partial(progress.advance, progress.add_task("", total=tasks)))

@@ -1,0 +1,140 @@
+"""Runs a trace to its end, and measures waits and utilization."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, replace
+from functools import cache
+
+import numpy as np
+
+from offerd.core.resources import Resources
+from offerd.errors import Invalid
+from offerd.sim.engine import Observer, Simulation
+from offerd.sim.ledger import Account, Ledger
+from offerd.sim.workload import Batch, Workload
+
+LEAST_SPEEDUP, MOST_SPEEDUP = 1e-3, 1e12
+
+
+@dataclass(frozen=True, slots=True)
+class Trace:
+    workload: Workload  # A batch for each job, at the trace's own times.
+    skipped: Counter[str]  # Rows, by what was wrong with them.
+    notes: list[str]  # What the replay leaves out.
+
+
+@dataclass(frozen=True, slots=True)
+class Jobs:
+    jobs: int
+    finished: int
+    unplaceable: int
+    waited: int
+    wait_mean_s: float
+    wait_p99_s: float
+    wait_max_s: float
+
+
+@dataclass(frozen=True, slots=True)
+class FrameworkJobs(Jobs):
+    peak_dominant_share: float
+
+
+@dataclass(frozen=True, slots=True)
+class Use:
+    """Parts of the cluster's total that tasks had booked."""
+
+    mean: float
+    peak: float
+
+
+@dataclass(frozen=True, slots=True)
+class Report(Jobs):
+    utilization: float  # The largest mean among the resources.
+    span_s: float  # From the first arrival until nothing is left to happen.
+    agents: int
+    resources: dict[str, Use]
+    frameworks: dict[str, FrameworkJobs]
+    skipped: int
+    skipped_because: dict[str, int]
+    notes: list[str]
+
+
+class Replay:
+    def __init__(self, trace: Trace, speedup: float = 1) -> None:
+        if not LEAST_SPEEDUP <= speedup <= MOST_SPEEDUP:
+            raise Invalid(
+                f"the speedup must be from {LEAST_SPEEDUP:g} to {MOST_SPEEDUP:g}, not {speedup:g}"
+            )
+        self._trace = trace
+        self.workload = replace(
+            trace.workload, batches=_compress(_placeable(trace.workload), speedup)
+        )
+
+    def run(self, observers: Sequence[Observer] = ()) -> Report:
+        ledger = Ledger(self.workload)
+        simulation = Simulation(self.workload, [ledger, *observers])
+        simulation.run()
+        return self._report(ledger, simulation.now_ms)
+
+    def _report(self, ledger: Ledger, span_ms: int) -> Report:
+        trace = self._trace
+        jobs = Counter(batch.framework for batch in trace.workload.batches)
+        unplaceable = jobs - Counter(batch.framework for batch in self.workload.batches)
+        frameworks = {
+            name: FrameworkJobs(
+                **asdict(_jobs(jobs[name], unplaceable[name], account, ledger.waits_ms[name])),
+                peak_dominant_share=ledger.dominant_share(account.peak),
+            )
+            for name, account in ledger.frameworks.items()
+        }
+        resources = {
+            name: Use(
+                mean=ledger.work_milli_ms[name] / (total * max(span_ms, 1)),
+                peak=ledger.cluster.peak[name] / total,
+            )
+            for name, total in ledger.totals.items()
+        }
+        waits_ms = Counter(ms for each in ledger.waits_ms.values() for ms in each.elements())
+        return Report(
+            **asdict(_jobs(jobs.total(), unplaceable.total(), ledger.cluster, waits_ms)),
+            utilization=max(use.mean for use in resources.values()),
+            span_s=span_ms / 1000,
+            agents=len(ledger.agents),
+            resources=resources,
+            frameworks=frameworks,
+            skipped=trace.skipped.total(),
+            skipped_because=dict(trace.skipped),
+            notes=trace.notes,
+        )
+
+
+def _placeable(workload: Workload) -> list[Batch]:
+    kinds = {agent.resources for agent in workload.agents}
+
+    @cache
+    def fits(shape: Resources) -> bool:
+        return any(kind.contains(shape) for kind in kinds)
+
+    return [batch for batch in workload.batches if fits(batch.shape)]
+
+
+def _compress(batches: Sequence[Batch], speedup: float) -> list[Batch]:
+    """Start the clock at the first arrival, and bring the others closer. Durations stay."""
+    first_ms = min((batch.arrival_ms for batch in batches), default=0)
+    return [
+        replace(batch, arrival_ms=round((batch.arrival_ms - first_ms) / speedup))
+        for batch in batches
+    ]
+
+
+def _jobs(jobs: int, unplaceable: int, account: Account, waits_ms: Counter[int]) -> Jobs:
+    seconds = np.array(sorted(waits_ms.elements()) or [0]) / 1000
+    return Jobs(
+        jobs=jobs,
+        finished=account.finished,
+        unplaceable=unplaceable,
+        waited=waits_ms.total() - waits_ms[0],
+        wait_mean_s=float(seconds.mean()),
+        wait_p99_s=float(np.quantile(seconds, 0.99, method="inverted_cdf")),
+        wait_max_s=float(seconds[-1]),
+    )

@@ -1,0 +1,93 @@
+"""Runs a scenario, and says where everything stands at its end."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import islice
+
+from offerd.core.placement.ask import Ask
+from offerd.core.placement.explain import Explanation, explain
+from offerd.core.resources import MILLI, Quantities
+from offerd.sim.engine import Observer, Simulation
+from offerd.sim.ledger import Account, Ledger
+from offerd.sim.workload import Workload
+
+_MOST_EXPLAINED = 10  # An explanation visits every agent.
+
+
+@dataclass(frozen=True, slots=True)
+class FrameworkOutcome:
+    running: int
+    finished: int
+    pending: int  # With those that arrive after the end.
+    dominant_share: float
+    first_start: float | None
+
+
+@dataclass(frozen=True, slots=True)
+class AgentOutcome:
+    tasks: int
+    finished: int
+    booked: dict[str, float]
+
+
+@dataclass(frozen=True, slots=True)
+class Waiting:
+    """Frameworks that wait with one task in one role, and so for one reason."""
+
+    frameworks: list[str]
+    task: str
+    explanation: Explanation
+
+
+@dataclass(frozen=True, slots=True)
+class Outcome:
+    end_s: float
+    frameworks: dict[str, FrameworkOutcome]
+    agents: dict[str, AgentOutcome]
+    waiting: list[Waiting]
+
+
+def simulate(workload: Workload, observers: Sequence[Observer] = ()) -> Outcome:
+    ledger = Ledger(workload)
+    simulation = Simulation(workload, [ledger, *observers])
+    simulation.run()
+    wanted: Counter[str] = Counter()
+    for batch in workload.batches:
+        wanted[batch.framework] += batch.count
+    return Outcome(
+        end_s=simulation.now_ms / 1000,
+        frameworks={
+            name: _framework_outcome(ledger, account, wanted[name])
+            for name, account in ledger.frameworks.items()
+        },
+        agents={
+            name: AgentOutcome(account.running, account.finished, _amounts(account.held))
+            for name, account in ledger.agents.items()
+        },
+        waiting=list(islice(_waiting(simulation), _MOST_EXPLAINED)),
+    )
+
+
+def _framework_outcome(ledger: Ledger, account: Account, wanted: int) -> FrameworkOutcome:
+    return FrameworkOutcome(
+        running=account.running,
+        finished=account.finished,
+        pending=wanted - account.running - account.finished,
+        dominant_share=ledger.dominant_share(account.held),
+        first_start=None if account.first_start_ms is None else account.first_start_ms / 1000,
+    )
+
+
+def _amounts(quantities: Quantities) -> dict[str, float]:
+    return {name: milli / MILLI for name, milli in quantities.items() if milli}
+
+
+def _waiting(simulation: Simulation) -> Iterator[Waiting]:
+    state = simulation.core.state
+    askers = defaultdict(list)
+    for framework in state.frameworks.values():
+        for request in framework.requests.values():
+            askers[Ask(request.shape, request.role)].append(framework.info.name)
+    for ask, names in askers.items():
+        yield Waiting(names, str(ask.shape), explain(state, ask))
