@@ -3,12 +3,13 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Final
 
 from offerd.core.books.records import Task
 from offerd.core.resources import MILLI
 from offerd.core.settings import GateSettings
 
-GATED = ("cpus", "mem")
+GATED: Final = ("cpus", "mem")
 _LARGEST_FIGURE = 1e12
 
 

@@ -114,7 +114,6 @@ def rescind(state: State, offer: Offer, reason: str, outcome: Outcome = Outcome.
 def take_back(state: State, offer: Offer, reason: str, outcome: Outcome) -> None:
     """Rescind an offer that its framework sat on, which then waits for the others."""
     rescind(state, offer, reason, outcome)
-    state.cool(offer.agent)
     _yield_turn(state, offer, despite_revive=True)
 
 

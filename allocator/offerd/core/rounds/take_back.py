@@ -42,6 +42,7 @@ def _make_room(state: State, ask: Ask, wanted: int, agents: Collection[Agent]) -
             ripe = [offer for offer in agent.offers.values() if _is_ripe(state, offer)]
             if fitting := _fits_after(ask, agent, ripe, wanted - room):
                 room += fitting
+                state.cool(agent)  # Or another classic offer could come before the request.
                 for offer in ripe:
                     reason = "a declared request needs it"
                     offers.take_back(state, offer, reason, offers.Outcome.RESCINDED)
