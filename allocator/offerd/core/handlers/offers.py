@@ -60,6 +60,7 @@ def close(state: State, offer: Offer, outcome: Outcome, kept: Resources = EMPTY)
     if returned := offer.resources - kept if kept else offer.resources:
         state.agents.give_back(agent, returned)
         state.sorter.release(seat.node, returned.quantities)
+    if returned or agent.turns:  # Those who yielded may have what this offer never covered.
         state.gained[agent] = None
     if offer.request:
         offer.request.offered -= offer.task_count
