@@ -128,6 +128,7 @@ def _void_offers(state: State, framework: Framework) -> None:
     """The stream that they went out on is gone, so there is nobody to tell."""
     for offer in list(framework.offers.values()):
         offers.close(state, offer, offers.Outcome.RESCINDED)
+        offers.count_decline(state, offer)  # Or subscribing again would renew them for ever.
 
 
 def tear_down(state: State, event: TornDown) -> None:

@@ -82,11 +82,17 @@ def decline(state: State, event: Declined) -> None:
         seat, agent = offer.seat, offer.agent
         close(state, offer, Outcome.DECLINED)
         state.cool(agent)
-        declines = seat.declines[agent] = seat.declines.get(agent, 0) + 1
         add_filter(state, seat, agent, offer.books, event.refuse_ms)
         # Requests do not wait for the tick, so only its turn keeps a declared offer from spinning.
-        if event.refuse_ms or offer.request or declines > TOLERATED_DECLINES:
-            _yield_turn(state, offer, despite_revive=declines > TOLERATED_DECLINES)
+        count_decline(state, offer, yields=bool(event.refuse_ms or offer.request))
+
+
+def count_decline(state: State, offer: Offer, yields: bool = False) -> None:
+    """Note that the framework's own doing closed an offer unused."""
+    seat, agent = offer.seat, offer.agent
+    declines = seat.declines[agent] = seat.declines.get(agent, 0) + 1
+    if yields or declines > TOLERATED_DECLINES:
+        _yield_turn(state, offer, despite_revive=declines > TOLERATED_DECLINES)
 
 
 def held_offers(state: State, framework_id: str, offer_ids: Iterable[str]) -> list[Offer]:

@@ -29,6 +29,7 @@ def set_request(state: State, event: RequestSet) -> None:
         for offer in reversed(list(framework.offers.values())):
             if offer.request is request and request.unplaced < 0:
                 offers.rescind(state, offer, "its request was lowered")
+                offers.count_decline(state, offer)
     offers.queue(state, framework.seats[request.role], request)
     if event.total:
         state.emit(Save(request))
