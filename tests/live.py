@@ -1,16 +1,21 @@
 """Real masters and agents on loopback, each in a process of its own."""
 
+import asyncio
 import json
 import os
 import shutil
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 
 from offerd.connection import Connection
+from offerd_agent.launcher.protocol import SOCKET_NAME
+from offerd_agent.launcher_link import LauncherLink
+from offerd_agent.workdir import WorkDir
 
 OFFERD = (sys.executable, "-m", "offerd")
 PATIENCE_SECONDS = 90  # Only a failing test waits this long.
@@ -43,6 +48,19 @@ def shared(name):
     """The path of a file in `../shared`."""
     path = ROOT.parent / "shared" / name
     return path if path.exists() else missing(f"../shared/{name}")
+
+
+def stop_launcher(work_dir):
+    """Tasks outlive their agent, so a test must end what it left running."""
+
+    async def attach_and_leave():
+        link = LauncherLink(WorkDir(work_dir, "").launcher, stop_on_detach=True)
+        await link.attach()
+        await link.close(wait_for_exit=True)
+
+    if (work_dir / "launcher" / SOCKET_NAME).exists():
+        with ThreadPoolExecutor() as pool:  # The caller may have a loop running.
+            pool.submit(asyncio.run, attach_and_leave()).result()
 
 
 class Cluster:
@@ -113,6 +131,8 @@ class Cluster:
         for process in reversed(self._processes):
             process.terminate()
             process.wait(PATIENCE_SECONDS)
+        for name in self.agents:
+            stop_launcher(self.directory / name)
 
     def _written_at(self):
         return self.connection_file.exists() and self.connection_file.stat().st_mtime_ns

@@ -51,10 +51,11 @@ def _explain_seat(state: State, seat: Seat) -> operator_pb2.ExplainResponse:
 def explain_ask(
     state: State, ask: Ask, pending: int = 0, preface: str = ""
 ) -> operator_pb2.ExplainResponse:
-    explanation = explain(state, ask)
+    fields = asdict(explain(state, ask))
+    fields["summary"] = preface + fields["summary"]
     return operator_pb2.ExplainResponse(
         resources=wire.encode_resources(ask.shape),
         role=ask.role,
         pending=pending,
-        **asdict(explanation) | {"summary": preface + explanation.summary},
+        **fields,
     )

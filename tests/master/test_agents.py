@@ -1,0 +1,79 @@
+"""The master's end of the agents' stream."""
+
+from contextlib import ExitStack
+
+import grpc
+import pytest
+
+from offerd import Client
+from tests.live import wait_until
+from tests.master.emulated import EmulatedAgent, picky_framework
+
+PATIENT = "report = 1000\nheartbeat = 1000"  # Emulated peers send no heartbeats.
+
+
+@pytest.fixture
+def gated(cluster):
+    cluster.start_master(PATIENT, gate="on")
+    with Client(cluster.connection) as client:
+        yield client
+
+
+def test_a_report_shuts_the_gate_and_a_malformed_one_does_not_open_it(cluster, gated):
+    with EmulatedAgent(cluster.connection, "a") as agent:
+        agent.report(3.8)
+        wait_until(lambda: gated.explain().rejected == {"gate": 1})
+        job_id = gated.submit(["true"])
+        agent.report(float("nan"))
+        agent.report(-1)
+        agent.report(3.9)
+        wait_until(lambda: gated.agents()[0].load["cpus"].mean == 3.9)
+        assert gated.explain(job_id).pending == 1
+        agent.report(0.1)
+        assert agent.next_launches()[0].command.env["OFFERD_JOB_ID"] == job_id
+
+
+def test_a_name_belongs_to_one_connected_agent(cluster, gated):
+    with (
+        EmulatedAgent(cluster.connection, "a"),
+        pytest.raises(grpc.RpcError, match="'a' is connected already"),
+        EmulatedAgent(cluster.connection, "a", agent_id="other"),
+    ):
+        pass
+
+
+def test_a_launch_that_may_have_been_missed_is_repeated_in_the_new_epoch(cluster, gated):
+    with EmulatedAgent(cluster.connection, "a") as agent:
+        gated.submit(["echo", "once"])
+        (first,) = agent.next_launches()
+    cluster.master.kill()
+    cluster.master.wait()
+    cluster.start_master(PATIENT)
+    again = EmulatedAgent(cluster.connection, "a")
+    with ExitStack() as stack:
+        stack.push(again)
+        (second,) = again.next_launches()
+    assert (second.launch_id, second.command) == (first.launch_id, first.command)
+    assert second.epoch == first.epoch + 1
+
+
+def test_a_silent_agent_is_disconnected_and_its_tasks_are_lost_in_the_end(cluster):
+    cluster.start_master("report = 0.2\nagent_timeout = 0.2")
+    with Client(cluster.connection) as client:
+        job_id = client.submit(["true"])
+        with EmulatedAgent(cluster.connection, "a"):
+            assert client.wait(job_id).lost == 1
+        assert client.agents() == []
+
+
+def test_with_200_agents_relations_tell_offered_from_used(cluster, gated):
+    with ExitStack() as stack:
+        for number in range(200):
+            stack.enter_context(EmulatedAgent(cluster.connection, f"a{number:03}"))
+        stack.enter_context(picky_framework(cluster.connection, {"a007", "a150"}))
+        wait_until(lambda: gated.frameworks()[0].running == 2)
+        rows = cluster.json("relations")
+    assert len([row for row in rows if row["offered"]]) == 200
+    used = {row["agent"]: row["used"] for row in rows if row["used"]}
+    assert used.keys() == {"a007", "a150"}
+    assert used["a007"]["amounts"] == {"cpus": 1}

@@ -1,0 +1,62 @@
+"""What has been acknowledged is stored, and what could not be stored is not acknowledged."""
+
+import asyncio
+import sqlite3
+
+import pytest
+
+from offerd import Client
+from offerd.core import events
+from offerd.core.books.records import Job
+from offerd.core.command import Command
+from offerd.core.resources import parse_resources
+from offerd.errors import Unreachable
+from offerd.master.config import MasterConfig
+from offerd.master.shell import Shell
+from offerd.master.store import Store, open_store
+from tests.live import wait_until
+
+
+def test_an_array_runs_each_task_once_through_a_kill_of_the_master(cluster, tmp_path):
+    cluster.start_master()
+    cluster.start_agent(resources="cpus:2;mem:4096")
+    marks, go = tmp_path / "marks", tmp_path / "go"
+    script = f"echo $OFFERD_TASK_INDEX >> {marks}; until [ -e {go} ]; do sleep 0.05; done"
+    with Client(cluster.connection) as client:
+        done = client.run(["sh", "-c", "exit 7"])
+        job_id = client.submit(["sh", "-c", script], count=12)
+        wait_until(lambda: marks.exists() and len(marks.read_text().split()) == 4)
+        cluster.master.kill()
+        cluster.master.wait()
+        go.touch()
+        cluster.start_master()
+        assert client.wait(job_id).finished == 12
+        assert client.wait(done.progress.id).exit_code == 7
+    assert sorted(map(int, marks.read_text().split())) == list(range(12))
+
+
+def submitted(job_id, padding=0):
+    command = Command(("true", "x" * padding))
+    return events.JobSubmitted(Job(job_id, "j", "u", "*", parse_resources("cpus:1"), command))
+
+
+async def test_a_failed_commit_is_refused_and_leaves_no_trace(tmp_path):
+    with open_store(tmp_path):
+        pass
+    database = sqlite3.connect(tmp_path / "state.db")
+    shell = Shell(MasterConfig(), Store(database))
+    shell.apply(submitted("first"))
+    await shell.committed()
+
+    database.execute("PRAGMA max_page_count = 20")  # SQLite's own "disk is full".
+    shell.apply(submitted("too-large", padding=400_000))
+    with pytest.raises(Unreachable, match=r"could not store.*full"):
+        await shell.committed()
+    assert list(shell.state.jobs) == ["first"]
+
+    shell.apply(submitted("third"))
+    await asyncio.wait_for(shell.committed(), 60)
+    shell.stop()
+    database.close()
+    with open_store(tmp_path) as store:
+        assert {each.id for each in store.load() if isinstance(each, Job)} == {"first", "third"}

@@ -1,0 +1,100 @@
+import json
+import socket
+import subprocess
+from contextlib import suppress
+from urllib.error import URLError
+from urllib.parse import urlencode
+from urllib.request import ProxyHandler, build_opener
+
+import pytest
+from prometheus_client.parser import text_string_to_metric_families
+
+from offerd import Client
+from tests.live import program, wait_until
+from tests.master.emulated import EmulatedAgent
+
+AWKWARD_NAME = 'rack "7" \\ {a}'
+
+
+def fetch(url):
+    with build_opener(ProxyHandler({})).open(url) as response:
+        return response.read().decode()
+
+
+def scrape(cluster):
+    families = text_string_to_metric_families(fetch(f"{cluster.connection.http}/metrics"))
+    samples = (sample for family in families for sample in family.samples)
+    return {(each.name, *sorted(each.labels.values())): each.value for each in samples}
+
+
+@pytest.fixture(scope="module")
+def busy(running_cluster):
+    """One task has finished, one runs, and one fits nowhere."""
+    with Client(running_cluster.connection) as client:
+        client.run(["true"])
+        client.submit(["sleep", "600"], cpus=1, mem=256)
+        client.submit(["true"], cpus=64)
+    running = ("offerd_tasks", "running")
+    wait_until(lambda: scrape(running_cluster)[running] == 1)
+    return running_cluster
+
+
+def test_the_figures_follow_the_books(busy):
+    figures = scrape(busy)
+    assert figures["offerd_resources", "cpus", "total"] == 4
+    assert figures["offerd_resources", "allocated", "mem"] == 256
+    assert figures["offerd_resources", "cpus", "offered"] == 0
+    assert figures["offerd_resources", "mem", "used"] > 0
+    assert figures["offerd_tasks", "pending"] == 1
+    assert figures["offerd_tasks_ended_total", "finished"] == 1
+    assert figures["offerd_offers_total", "accepted"] == 2
+    assert figures["offerd_rejections_total", "resources"] >= 1
+    assert figures[("offerd_launch_latency_seconds_count",)] == 2
+    assert figures[("offerd_round_duration_seconds_count",)] > 0
+    assert 0 <= figures["offerd_agent_risk", "a1", "cpus"] <= 1
+    assert figures["offerd_agent_report_age_seconds", "a1"] >= 0
+    by_name = {key[0]: value for key, value in figures.items()}
+    assert by_name["offerd_framework_dominant_share"] == 0.25
+    assert by_name["offerd_framework_weight"] == 1
+    assert all(name.startswith("offerd_") for name in by_name)
+
+
+def test_promtool_finds_nothing_to_mend(busy):
+    text = fetch(f"{busy.connection.http}/metrics")
+    command = [program("promtool"), "check", "metrics"]
+    result = subprocess.run(command, input=text, text=True, capture_output=True)
+    assert (result.returncode, result.stderr) == (0, "")
+
+
+def test_a_real_prometheus_scrapes_the_master(busy, tmp_path):
+    target = busy.connection.http.removeprefix("http://")
+    job = {"job_name": "offerd", "scrape_interval": "1s", "static_configs": [{"targets": [target]}]}
+    (tmp_path / "prometheus.yml").write_text(json.dumps({"scrape_configs": [job]}))
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        address = f"127.0.0.1:{free.getsockname()[1]}"
+    flags = ["--config.file=prometheus.yml", f"--web.listen-address={address}"]
+    flags.append("--storage.tsdb.path=data")
+    query = urlencode({"query": 'offerd_resources{kind="allocated",resource="cpus"}'})
+
+    def answer():
+        with suppress(URLError, ConnectionError):
+            return json.loads(fetch(f"http://{address}/api/v1/query?{query}"))["data"]["result"]
+
+    with subprocess.Popen([program("prometheus"), *flags], cwd=tmp_path) as prometheus:
+        try:
+            assert wait_until(answer)[0]["value"][1] == "1"
+        finally:
+            prometheus.terminate()
+
+
+def test_per_agent_series_stop_past_their_limit(cluster):
+    cluster.start_master("report = 1000\nmetrics.max_agents = 1")
+    with EmulatedAgent(cluster.connection, AWKWARD_NAME) as agent:
+        agent.report(4)
+        key = ("offerd_agent_risk", "cpus", AWKWARD_NAME)
+        assert wait_until(lambda: scrape(cluster).get(key)) == 1
+        with EmulatedAgent(cluster.connection, "second"):
+            figures = scrape(cluster)
+    assert key not in figures
+    assert figures["offerd_agents", "active"] == 2
+    assert fetch(f"{cluster.connection.http}/healthz") == "ok\n"
