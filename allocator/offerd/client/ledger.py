@@ -2,7 +2,7 @@
 
 import itertools
 import secrets
-from collections import deque
+from collections import OrderedDict
 from collections.abc import Callable, Sequence
 
 from offerd.client.backlog import Order
@@ -32,8 +32,8 @@ class Ledger:
         self._on_kill = on_kill
         self._keep_outcomes = keep_outcomes
         self._acks: list[str] = []
-        self._acked_launches: deque[str] = deque(maxlen=_REMEMBERED_LAUNCHES)
-        self._repeats: frozenset[str] = frozenset()
+        # A task id may have been used again, so a repeated outcome is known by its launch.
+        self._acked_launches: OrderedDict[str, None] = OrderedDict()
         self._new_ids = map(f"{secrets.token_hex(4)}-{{}}".format, itertools.count())
 
     def free_ids(self, wanted: Sequence[str]) -> list[str]:
@@ -56,9 +56,7 @@ class Ledger:
         task = self.tasks.get(message.task_id)
         if task is None and adopt:
             task = self.add(message.task_id, TaskState.PENDING)
-        elif (
-            not task or task.status.state is TaskState.PENDING or message.launch_id in self._repeats
-        ):
+        elif not task or self._is_repeat(task, message.launch_id):
             if status.state.terminal:
                 self._acknowledge(message.task_id)  # The first acknowledgement was lost.
             return None
@@ -84,7 +82,9 @@ class Ledger:
         self.orders.pop(task.id, None)
         self.killing.discard(task.id)
         if task.launch_id:
-            self._acked_launches.append(task.launch_id)
+            self._acked_launches[task.launch_id] = None
+            if len(self._acked_launches) > _REMEMBERED_LAUNCHES:
+                self._acked_launches.popitem(last=False)
             self._acknowledge(task.id)
 
     def live(self) -> list[Task]:
@@ -96,9 +96,7 @@ class Ledger:
             task._move(task.status, error)
 
     def restore(self) -> None:
-        # An id may have been used again since, so repeats are known by their launch.
-        self._repeats = frozenset(self._acked_launches)
-        self._acks.clear()
+        self._acks.clear()  # The master is about to repeat those outcomes.
         for task in self.live():
             if task.id in self.killing:
                 self._outbox.send(pb.Call(kill=pb.KillTask(task_id=task.id)))
@@ -109,6 +107,9 @@ class Ledger:
             pb.Call(acknowledge=pb.Acknowledge(task_ids=acks[start : start + _ACKS_PER_CALL]))
             for start in range(0, len(acks), _ACKS_PER_CALL)
         ]
+
+    def _is_repeat(self, task: Task, launch_id: str) -> bool:
+        return task.status.state is TaskState.PENDING or launch_id in self._acked_launches
 
     def _acknowledge(self, task_id: str) -> None:
         self._acks.append(task_id)

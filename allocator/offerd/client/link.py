@@ -14,8 +14,12 @@ from offerd.connection import Connection
 from offerd.errors import Conflict, OfferdError, Unreachable
 from offerd.v1 import framework_pb2 as pb
 from offerd.v1.framework_pb2_grpc import FrameworkServiceStub
+from offerd.v1.operator_pb2 import GetClusterRequest
+from offerd.v1.operator_pb2_grpc import OperatorServiceStub
 
 CONNECT_SECONDS = 10.0
+
+_Stream = grpc.aio.StreamStreamCall[pb.SubscribeRequest, pb.SubscribeResponse]
 
 log = logging.getLogger(__name__)
 
@@ -60,7 +64,8 @@ class Peer(Protocol):
 class Link:
     def __init__(self, connection: Connection, peer: Peer, due: asyncio.Event) -> None:
         self.connected = False
-        self._connection = connection
+        self._masters = connection.masters
+        self._credentials = rpc.credentials(connection)
         self._peer = peer
         self._due = due
         self._heartbeat_seconds = CONNECT_SECONDS
@@ -68,13 +73,12 @@ class Link:
 
     async def run(self) -> None:
         """Return after a teardown, and raise what trying again cannot cure."""
-        masters = self._connection.masters
-        for attempt, address in enumerate(itertools.cycle(masters), start=1):
+        for attempt, address in enumerate(itertools.cycle(self._masters), start=1):
             try:
                 await self._converse(address)
                 return
             except Unreachable as error:
-                if self._delays is None and attempt >= len(masters):
+                if self._delays is None and attempt >= len(self._masters):
                     raise
                 if self.connected:
                     log.warning("reconnecting: %s", error)
@@ -84,33 +88,33 @@ class Link:
             await asyncio.sleep(next(self._delays) if self._delays else 0)
 
     async def _converse(self, address: str) -> None:
-        async with rpc.open_async_channel(address) as channel:
-            call = FrameworkServiceStub(channel).Subscribe(
-                metadata=rpc.credentials(self._connection)
-            )
-            writer = asyncio.create_task(self._write(call, self._peer.greet()))
-            try:
-                await self._read(call)
-            except TimeoutError:
-                raise Unreachable(f"the master at {address} does not answer") from None
-            except grpc.RpcError as error:
-                raise self._translate(error, address) from None
-            finally:
-                writer.cancel()
+        try:
+            async with rpc.open_async_channel(address) as channel:
+                if self._delays is None:
+                    await self._check_token(channel)
+                await self._subscribe(channel)
+        except TimeoutError:
+            raise Unreachable(f"the master at {address} does not answer") from None
+        except grpc.RpcError as error:
+            raise _translate(error, address) from None
         if not self._peer.tearing_down:
             raise Unreachable(f"the master at {address} ended the stream")
 
-    def _translate(self, error: grpc.RpcError, address: str) -> OfferdError:
-        if error.code() == grpc.StatusCode.ABORTED:
-            return Conflict("another process has resumed this framework")
-        translated = rpc.translate(error, address)
-        if type(translated) is OfferdError:  # Such as a write that met a closing stream.
-            return Unreachable(f"the stream to the master at {address} broke: {translated}")
-        return translated
+    async def _check_token(self, channel: grpc.aio.Channel) -> None:
+        """On a stream, a write that races with the master's refusal would hide its cause."""
+        async with asyncio.timeout(CONNECT_SECONDS):
+            stub = OperatorServiceStub(channel)
+            await stub.GetCluster(GetClusterRequest(), metadata=self._credentials)
 
-    async def _read(
-        self, call: "grpc.aio.StreamStreamCall[pb.SubscribeRequest, pb.SubscribeResponse]"
-    ) -> None:
+    async def _subscribe(self, channel: grpc.aio.Channel) -> None:
+        call = FrameworkServiceStub(channel).Subscribe(metadata=self._credentials)
+        writer = asyncio.create_task(self._write(call, self._peer.greet()))
+        try:
+            await self._read(call)
+        finally:
+            writer.cancel()
+
+    async def _read(self, call: _Stream) -> None:
         loop = asyncio.get_running_loop()
         async with asyncio.timeout(CONNECT_SECONDS) as silence:
             async for message in call:
@@ -126,15 +130,11 @@ class Link:
         self._heartbeat_seconds = event.heartbeat_seconds
         self._due.set()  # The writer has yet to learn the period.
 
-    async def _write(
-        self,
-        call: "grpc.aio.StreamStreamCall[pb.SubscribeRequest, pb.SubscribeResponse]",
-        calls: list[pb.Call],
-    ) -> None:
+    async def _write(self, call: _Stream, calls: list[pb.Call]) -> None:
         loop = asyncio.get_running_loop()
         with suppress(grpc.RpcError, asyncio.InvalidStateError):  # The reader learns the cause.
             while True:
-                for message in pack(calls):
+                for message in _pack(calls):
                     await call.write(message)
                 heartbeat = loop.call_later(self._heartbeat_seconds, self._due.set)
                 await self._due.wait()
@@ -142,7 +142,16 @@ class Link:
                 calls = self._peer.flush()
 
 
-def pack(calls: Iterable[pb.Call]) -> Iterator[pb.SubscribeRequest]:
+def _translate(error: grpc.RpcError, address: str) -> OfferdError:
+    if error.code() == grpc.StatusCode.ABORTED:
+        return Conflict("another process has resumed this framework")
+    translated = rpc.translate(error, address)
+    if type(translated) is OfferdError:  # Such as a write that met a closing stream.
+        return Unreachable(f"the stream to the master at {address} broke: {translated}")
+    return translated
+
+
+def _pack(calls: Iterable[pb.Call]) -> Iterator[pb.SubscribeRequest]:
     """Yield at least one message: an empty one is a heartbeat."""
     batch: list[pb.Call] = []
     batch_bytes = 0
