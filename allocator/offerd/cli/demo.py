@@ -1,3 +1,25 @@
+"""`offerd demo`."""
+
 import typer
 
+from offerd.cli.options import JsonFlag
+from offerd.cli.text import print_json
+from offerd.errors import OfferdError
+
 commands = typer.Typer()
+
+
+@commands.command()
+def demo(as_json: JsonFlag = False) -> None:
+    """Watch two frameworks share a small cluster, and the gate protect a loaded host."""
+    from offerd.daemon import run_until_signalled
+    from offerd.demo.story import Summary, tell
+
+    summary = Summary()
+    run_until_signalled(tell(summary, quietly=as_json))
+    if as_json:
+        print_json(summary)
+    if summary.failure:
+        raise OfferdError(summary.failure)
+    if not summary.ok:
+        raise typer.Exit(130)  # Interrupted.

@@ -1,0 +1,1 @@
+"""`offerd demo`: a small real cluster, and a story that is checked as it is told."""
