@@ -67,7 +67,7 @@ def test_a_newer_format_is_refused(cluster):
         ("offer_timout = 5", "unknown key 'offer_timout'; did you mean 'offer_timeout'?"),
         ("[gate]\ncpus = { treshold = 0.5 }", "'gate.cpus.treshold'; did you mean 'threshold'?"),
         ("[gate]\nmode = 'strikt'", "did you mean 'strict'?"),
-        ("[gate.mem]\nrisk = 30", "gate.mem.risk: .*less than 1"),
+        ("[gate.mem]\nrisk = 30", "gate.mem.risk: it must be below 1"),
         ("tick = 'soon'", "tick: 'soon' is not a duration"),
         ("shared_paths = ['home']", "'home' must be an absolute path"),
         ("minimum_offer = 'cpus=1'", "minimum_offer: resource 'cpus=1' must be NAME:VALUE"),

@@ -49,6 +49,7 @@ async def serve(config: MasterConfig, data_dir: Path) -> AsyncIterator[Connectio
         http = stack.enter_context(listen_on("--http", config.http, config.insecure))
         store = stack.enter_context(open_store(data_dir))
         shell = Shell(config, store)
+        stack.callback(log.info, "master stopped")
         address = bound_address(probe)
         probe.close()  # gRPC binds its own socket, and would not say why it could not.
         await stack.enter_async_context(_serve_grpc(shell, address, store.token))
@@ -66,7 +67,6 @@ async def serve(config: MasterConfig, data_dir: Path) -> AsyncIterator[Connectio
         facts = {"listen": str(address), "http": connection.http, "epoch": store.epoch}
         log.info("master serving", extra=facts | {"version": VERSION, "gate": config.gate.mode})
         yield connection
-    log.info("master stopped")
 
 
 @asynccontextmanager
