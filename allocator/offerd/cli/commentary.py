@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from offerd.cli.explanation import explain_briefly
 from offerd.cli.screen import Screen
 from offerd.cli.text import duration, plural
+from offerd.core.status import Reason
 from offerd.errors import OfferdError
 
 if TYPE_CHECKING:
@@ -49,18 +50,20 @@ class Commentary:
         if progress.total > 1:
             self._show(progress, now)
 
-    def conclude(self, progress: Progress) -> None:
+    def conclude(self, progress: Progress, output_was_read: bool) -> None:
         failure = progress.first_failure
-        cause = f": {failure.message}" if failure and failure.message else ""
+        # An exit code is the task's own word, and the agent puts a failed start in its stderr.
+        self_evident = (Reason.EXITED, Reason.START_FAILED) if output_was_read else (Reason.EXITED,)
         if progress.total > 1:
             self._screen.say(f"{progress.id}: {_counts(progress)}, in {self._elapsed()}")
             if failure and progress.failed + progress.lost:
-                self._screen.say(f"the first failure{cause}; see `offerd ps {progress.id}`")
-        elif progress.exit_code and not (failure and failure.reason == "exited"):
-            # A plain exit code is the task's own word, and is passed on without comment.
-            state = failure.state if failure else "killed"
-            verb = "failed" if state == "failed" else f"was {state}"
-            self._screen.say(f"{progress.id} {verb}{cause}")
+                more = f"`offerd ps {progress.id}` lists them all"
+                self._screen.say(f"the first failure: {failure.message}; {more}")
+        elif progress.killed:
+            self._screen.say(f"{progress.id} was killed")
+        elif failure and failure.reason not in self_evident:
+            verb = "was lost" if progress.lost else "failed"
+            self._screen.say(f"{progress.id} {verb}: {failure.message}")
 
     def _explain(self, progress: Progress) -> None:
         try:

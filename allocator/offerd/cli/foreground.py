@@ -64,7 +64,7 @@ class Foreground:
         if self._error:
             raise self._error
         assert self.progress and self.progress.exit_code is not None  # noqa: PT018
-        commentary.conclude(self.progress)
+        commentary.conclude(self.progress, output_was_read=bool(read_output))
         return self.progress.exit_code
 
     def _is_worth_waiting(self, id: str) -> bool:

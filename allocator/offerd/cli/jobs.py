@@ -15,7 +15,6 @@ from offerd.cli.options import ConnectionFlag, CpusFlag, JsonFlag, MemFlag, Reso
 from offerd.cli.screen import Screen
 from offerd.cli.text import plain, plural, print_json, printable
 from offerd.core.command import DEFAULT_GRACE_SECONDS, DEFAULT_KILL_SIGNAL, Command
-from offerd.core.status import Reason
 
 if TYPE_CHECKING:
     from offerd.client.blocking import Client
@@ -100,11 +99,8 @@ def run(
             pieces = client.logs(job_id, follow=True)
             exit_code = foreground.attend(job_id, lambda: screen.relay(pieces, count > 1))
     failure = foreground.progress and foreground.progress.first_failure
-    if failure and failure.reason == Reason.START_FAILED and not shared and not cwd:
-        screen.say(
-            "this directory is not among the master's shared_paths, so the task had an empty "
-            "sandbox and none of your variables. Use an absolute path, or --cwd and --env"
-        )
+    if failure and not directory and surroundings.missed_directory(failure, argv):
+        screen.say(surroundings.SANDBOX_HINT)
     raise typer.Exit(exit_code)
 
 

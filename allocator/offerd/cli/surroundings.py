@@ -1,10 +1,17 @@
 """Chooses the directory and the environment of a task that `offerd run` starts."""
 
+import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from offerd.cli.text import say
+from offerd.core.status import Reason, Status, TaskState
 from offerd.errors import Invalid
+
+SANDBOX_HINT = (
+    "this directory is not under the master's shared_paths, so the task had an empty sandbox and "
+    "none of your variables. Use absolute paths, or --cwd and --env"
+)
 
 
 def shared_directory(shared_paths: Iterable[str]) -> Path | None:
@@ -18,6 +25,13 @@ def shared_directory(shared_paths: Iterable[str]) -> Path | None:
 
 def named_directory(path: Path) -> Path:
     return path if path.is_absolute() else (_caller_directory() / path).resolve()
+
+
+def missed_directory(failure: Status, argv: Iterable[str]) -> bool:
+    """Whether a task may have failed for want of the caller's directory or PATH."""
+    names_local_file = any(not word.startswith("/") and os.path.lexists(word) for word in argv)
+    failed = failure.state is TaskState.FAILED
+    return failure.reason == Reason.START_FAILED or (failed and names_local_file)
 
 
 def inherited_environment(environment: Mapping[str, str], token: str) -> dict[str, str]:

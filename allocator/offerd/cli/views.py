@@ -179,6 +179,7 @@ def _framework_row(framework: FrameworkInfo) -> Row:
 
 def _relation_row(relation: Relation) -> Row:
     return {
+        "ID": relation.framework_id,  # A user's job runners share one name.
         "FRAMEWORK": relation.framework,
         "AGENT": relation.agent,
         "OFFERED": _tally(relation.offered),

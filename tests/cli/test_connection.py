@@ -1,0 +1,98 @@
+"""A master that is absent, strict, empty or restarted."""
+
+import socket
+from dataclasses import replace
+
+import pytest
+
+from offerd.client.blocking import Client
+from offerd.connection import Connection
+from offerd.errors import Unreachable
+from tests.cli.shell import AWAIT_FILE, background, refusal
+
+
+@pytest.fixture
+def dead_address():
+    with socket.socket() as bound:  # Ours, and not listening.
+        bound.bind(("127.0.0.1", 0))
+        yield f"127.0.0.1:{bound.getsockname()[1]}"
+
+
+@pytest.mark.parametrize("command", ["ps", "run true", "wait 1", "logs 1"])
+def test_an_unreachable_master_is_named(cluster, tmp_path, dead_address, command):
+    Connection((dead_address,), "token").write(path := tmp_path / "dead.toml")
+    result = cluster.cli(*command.split(), env=cluster.env | {"OFFERD_CONNECTION": str(path)})
+    [line] = refusal(result).splitlines()
+    assert dead_address in line
+    assert "refused" in line
+
+
+def test_a_silent_master_is_given_up_on(monkeypatch):
+    monkeypatch.setattr("offerd.client.blocking.CONNECT_SECONDS", 0.2)
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        address = f"127.0.0.1:{silent.getsockname()[1]}"
+        with pytest.raises(Unreachable, match=address):
+            Client(Connection((address,), "token")).agents()
+
+
+def test_a_cluster_with_nothing_in_it(cluster, tmp_path, dead_address):
+    cluster.start_master()
+    assert cluster.json("ps") == []
+    hints = {"ps": "offerd run", "agents": "offerd agent", "frameworks": "no ", "relations": "noth"}
+    for command, hint in hints.items():
+        result = cluster.cli(command)
+        assert (result.stdout, result.returncode) == ("", 0)
+        assert hint in result.stderr
+
+    replace(cluster.connection, token="wrong").write(wrong := tmp_path / "wrong.toml")
+    assert "token" in refusal(cluster.cli("ps", "--connection", wrong))
+    second = replace(cluster.connection, masters=(dead_address, *cluster.connection.masters))
+    with Client(second) as client:
+        assert client.agents() == []
+
+
+def test_run_rides_out_a_restart_and_prints_each_byte_once(cluster, tmp_path):
+    cluster.start_master()
+    cluster.start_agent()
+    script = f"seq 50000; echo early >&2; {AWAIT_FILE}; echo late; echo late >&2; exit 5"
+    with (
+        Client(cluster.connection) as client,
+        background(cluster, tmp_path, "run", "sh", "-c", script, tmp_path / "go") as run,
+    ):
+        run.await_text("50000")
+        run.await_text("early")
+        [task] = client.tasks().tasks
+        cluster.master.kill()
+        cluster.master.wait()
+        run.await_text("lost the master")
+        (tmp_path / "go").touch()
+        cluster.start_master()
+        assert run.exit_code() == 5
+        assert run.stdout.split() == [*map(str, range(1, 50001)), "late"]
+        assert [line[:15] for line in run.stderr.splitlines()] == [
+            "early",
+            "offerd: lost th",
+            "late",
+        ]
+        assert client.tasks(task.id).tasks[0].exit_code == 5
+
+
+def test_patience_has_an_end(cluster):
+    cluster.start_master()
+    outages = []
+    with Client(cluster.connection, patience_seconds=0.3, on_outage=outages.append) as client:
+        updates = client.watch(client.submit(["true"]))
+        assert next(updates).pending == 1
+        cluster.master.kill()
+        with pytest.raises(Unreachable, match=cluster.connection.masters[0]):
+            list(updates)
+    assert len(outages) == 1
+
+
+def test_waiting_is_explained_again_when_the_reason_changes(cluster, tmp_path):
+    cluster.start_master()
+    with background(cluster, tmp_path, "run", "--cpus", 64, "true") as run:
+        run.await_text("is waiting")
+        cluster.start_agent()
+        run.await_text("resources (a1)")
+        assert run.stderr.count("is waiting") == 2
