@@ -1,0 +1,63 @@
+"""The wheel works outside the checkout."""
+
+import os
+import shutil
+import subprocess
+import sys
+import sysconfig
+import venv
+
+from tests.live import PATIENCE_SECONDS, ROOT, wait_until
+
+PIP = (sys.executable, "-m", "pip", "--quiet", "--disable-pip-version-check")
+
+
+def copy_sources(directory):
+    """Copy what the Dockerfile does, so that its list is known to be enough."""
+    build_stage = (ROOT / "Dockerfile").read_text().split("\nFROM ")[0]
+    directory.mkdir()
+    for line in build_stage.splitlines():
+        for name in line.split()[1:-1] if line.startswith("COPY ") else ():
+            if (ROOT / name).is_dir():
+                generated = shutil.ignore_patterns("*_pb2*", "__pycache__")
+                shutil.copytree(ROOT / name, directory / name, ignore=generated)
+            else:
+                shutil.copy(ROOT / name, directory)
+
+
+def install(directory):
+    """Install the wheel in a new environment, which borrows only the dependencies from this one."""
+    source, prefix = directory / "source", directory / "venv"
+    copy_sources(source)
+    subprocess.run([*PIP, "wheel", "--no-deps", "--wheel-dir", directory, source], check=True)
+    shutil.rmtree(source)
+    venv.create(prefix, symlinks=True)
+    [wheel] = directory.glob("*.whl")
+    into_prefix = ("--python", prefix / "bin" / "python")
+    subprocess.run([*PIP, *into_prefix, "install", "--no-deps", "--no-index", wheel], check=True)
+    [site_packages] = prefix.glob("lib/*/site-packages")
+    (site_packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
+    return prefix / "bin"
+
+
+def test_dev_and_run_work_from_a_wheel(tmp_path):
+    programs = install(tmp_path)
+    home = tmp_path / "home"
+    home.mkdir()
+    outside = {"cwd": home, "env": {"HOME": str(home), "PATH": f"{programs}:{os.defpath}"}}
+
+    def output_of(*command):
+        return subprocess.check_output(command, text=True, timeout=PATIENCE_SECONDS, **outside)
+
+    origins = "import offerd, offerd_agent; print(offerd.__file__, offerd_agent.__file__)"
+    assert output_of("python", "-c", origins).count(str(programs.parent)) == 2
+
+    flags = ("--listen", "127.0.0.1:0", "--http", "127.0.0.1:0", "--gate", "off")
+    dev = subprocess.Popen(["offerd", "dev", *flags], **outside)
+    try:
+        wait_until(lambda: dev.poll() is not None or any(home.rglob("connection.toml")), "dev")
+        assert output_of("offerd", "run", "--", "echo", "hello") == "hello\n"
+    finally:
+        dev.terminate()
+        dev.wait(PATIENCE_SECONDS)
+    assert dev.returncode == 0
