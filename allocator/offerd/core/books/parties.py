@@ -67,6 +67,7 @@ class Seat:
         default_factory=lambda: SortedKeyList(key=attrgetter("serial"))
     )
     declines: dict[Agent, int] = field(default_factory=dict)  # In a row, with no launch between.
+    most_declined: dict[Agent, Resources] = field(default_factory=dict)  # Since a launch or revive.
     filtered: set[Agent] = field(default_factory=set)  # Where a filter covers all that is free.
     yielded: dict[Agent, bool] = field(default_factory=dict)  # True: a revive does not end it.
 
@@ -81,6 +82,10 @@ class Seat:
         framework = self.framework
         wants = bool(self.waiting) if framework.info.declares_requests else not self.suppressed
         return framework.connected and wants
+
+    def forget_declines(self, agent: Agent) -> None:
+        self.declines.pop(agent, None)
+        self.most_declined.pop(agent, None)
 
     def __repr__(self) -> str:
         return f"<Seat {self.framework.info.name} in {self.role}>"

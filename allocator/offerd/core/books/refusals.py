@@ -73,6 +73,13 @@ def count_turn(agent: Agent) -> bool:
     return ended
 
 
+def end_outgrown_waits(agent: Agent) -> None:
+    """Declining leftovers must not cost a seat its turn at more than it has ever declined."""
+    for seat in list(agent.turns):
+        if (declined := seat.most_declined.get(agent)) and not declined.contains(agent.free):
+            end_wait(seat, agent)
+
+
 def end_wait(seat: Seat, agent: Agent) -> None:
     del agent.turns[seat], seat.yielded[agent]
 

@@ -121,7 +121,7 @@ def remove(state: State, agent: Agent, reason: str) -> None:
     end_waits(agent)
     for framework in state.frameworks.values():
         for seat in framework.seats.values():
-            seat.declines.pop(agent, None)
+            seat.forget_declines(agent)
     state.gained.pop(agent, None)
     state.cooling.pop(agent, None)
     state.absent_agents.cancel(agent)

@@ -102,6 +102,7 @@ def _seats(state: State, framework_id: str, roles: Sequence[str]) -> list[Seat]:
 def _start_afresh(state: State, seat: Seat) -> None:
     """Lift what the seat's own declines caused, and let it see every agent at once."""
     state.filters.clear_seat(seat)
+    seat.most_declined.clear()
     for agent in [agent for agent, despite_revive in seat.yielded.items() if not despite_revive]:
         end_wait(seat, agent)
     state.update_interest(seat)

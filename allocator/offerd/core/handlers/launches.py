@@ -40,7 +40,7 @@ def book_tasks(state: State, event: Accepted) -> list[Task]:
         kept = offer.resources.without(offer.resources.without(unassigned))
         offers.close(state, offer, offers.Outcome.ACCEPTED, kept)
         unassigned -= kept
-    seat.declines.pop(agent, None)
+    seat.forget_declines(agent)
     if left:
         offers.add_filter(state, seat, agent, newest.books.without(used), event.refuse_ms)
         state.cool(agent)

@@ -91,6 +91,9 @@ def count_decline(state: State, offer: Offer, yields: bool = False) -> None:
     """Note that the framework's own doing closed an offer unused."""
     seat, agent = offer.seat, offer.agent
     declines = seat.declines[agent] = seat.declines.get(agent, 0) + 1
+    most = seat.most_declined.get(agent, EMPTY)
+    if not most.contains(offer.books):
+        seat.most_declined[agent] = most + offer.books.without(most)
     if yields or declines > TOLERATED_DECLINES:
         _yield_turn(state, offer, despite_revive=declines > TOLERATED_DECLINES)
 
@@ -121,6 +124,7 @@ def rescind(state: State, offer: Offer, reason: str, outcome: Outcome = Outcome.
 def take_back(state: State, offer: Offer, reason: str, outcome: Outcome) -> None:
     """Rescind an offer that its framework sat on, which then waits for the others."""
     rescind(state, offer, reason, outcome)
+    offer.seat.most_declined.pop(offer.agent, None)  # This wait cannot be outgrown.
     _yield_turn(state, offer, despite_revive=True)
 
 

@@ -2,6 +2,7 @@
 
 from offerd.core.books.parties import Agent
 from offerd.core.books.records import Task
+from offerd.core.books.refusals import end_outgrown_waits
 from offerd.core.effects import Confirm, Forget, Kill, Launch, Save, SendUpdate
 from offerd.core.events import Acknowledged, KillAsked, LaunchUpdated, Reconciled
 from offerd.core.state import State
@@ -68,6 +69,7 @@ def _free(state: State, task: Task, agent: Agent) -> None:
     state.agents.give_back(agent, task.resources)
     if any(task.id in measurement.summary.by_task for measurement in agent.load.values()):
         state.gate.review(agent)  # Its measured load leaves the estimate with it.
+    end_outgrown_waits(agent)
     state.reopen(agent)
 
 
