@@ -19,7 +19,7 @@ from offerd.core.names import check_name, check_role
 from offerd.core.resources import check_shape
 from offerd.core.state import State
 from offerd.core.status import Reason, Status, TaskState
-from offerd.errors import Invalid
+from offerd.errors import Invalid, NotFound
 
 JOB_ID_DIGITS = 8
 MAX_COUNT = 100_000_000
@@ -90,7 +90,9 @@ def count_outcome(state: State, task: Task) -> None:
 
 
 def kill(state: State, event: JobKilled) -> None:
-    job = state.jobs[event.job_id]
+    job = state.jobs.get(event.job_id)
+    if job is None:
+        raise NotFound(f"job {event.job_id!r} is unknown, or was forgotten")
     if job.pending:
         job.cancelled = job.pending
         job.first_failure = job.first_failure or CANCELLED
