@@ -1,6 +1,5 @@
 """Runs the benchmarks, prints a table and writes bench/results.json."""
 
-import gc
 import json
 from dataclasses import asdict
 from functools import partial
@@ -12,6 +11,7 @@ import typer
 from bench import rounds
 from bench.harness import Benchmark, Result, Spread, floor_round, run
 from offerd.cli.table import print_table
+from offerd.daemon import tune_garbage_collector
 
 RESULTS = Path(__file__).with_name("results.json")
 AGENTS, FRAMEWORKS, TASKS = 10_000, 1_000, 10_000
@@ -40,8 +40,7 @@ def main(
     chosen = [each for each in benchmarks(long) if only in each.name]
     if not chosen:
         raise typer.BadParameter(f"no benchmark's name holds {only!r}")
-    gc.freeze()  # As the master does, once it has started.
-    gc.set_threshold(50_000, 20, 100)
+    tune_garbage_collector()  # As the master does.
     results = run(chosen, repeats)
     RESULTS.write_text(json.dumps([asdict(result) for result in results], indent=2) + "\n")
     print_table([_row(result) for result in results])

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Container, Sequence
 from functools import partial
 from pathlib import Path
+from unicodedata import normalize
 
 from offerd.core.books.records import AgentInfo, FrameworkInfo
 from offerd.core.names import check_name
@@ -11,7 +12,7 @@ from offerd.core.resources import MILLI, Entry, Resources, parse_scalar
 from offerd.core.settings import Settings
 from offerd.errors import Invalid
 from offerd.sim.replay import Trace
-from offerd.sim.traces.rows import Row, number, read_rows, require_columns, whole_number
+from offerd.sim.traces.rows import Row, figure, number, read_rows, require_columns, whole_number
 from offerd.sim.workload import MAX_AGENTS, MAX_FRAMEWORKS, Batch, Workload
 
 MAX_PODS = 1_000_000
@@ -21,6 +22,8 @@ _POD_COLUMNS = (
     *("name", "cpu_milli", "memory_mib", "num_gpu", "gpu_milli", "qos"),
     *("creation_time", "deletion_time", "scheduled_time"),
 )
+_CLASSES = {name.lower(): name for name in ("LS", "BE", "Burstable", "Guaranteed")}
+_TOTALS = ("total", "totals", "grand total", "sum")  # What a spreadsheet calls its last row.
 _UNKNOWN = ("", "-1", "-1.0", "na", "n/a", "nan", "null", "none")
 _LATEST_SECONDS = 1e10
 
@@ -41,7 +44,7 @@ class _Reader:
         self.nodes: dict[str, AgentInfo] = {}
         self.pods: dict[str, Batch] = {}
         self.skipped: Counter[str] = Counter()
-        self._classes: dict[str, str] = {}  # Each `qos` as first spelled, by its lower case.
+        self._frameworks: set[str] = set()
         self._model_bound = 0
 
     def take_node(self, row: Row) -> None:
@@ -74,7 +77,7 @@ class _Reader:
             agents=[self.nodes[name] for name in sorted(self.nodes)],
             frameworks=[
                 FrameworkInfo(name, name, declares_requests=True)
-                for name in sorted(self._classes.values())
+                for name in sorted(self._frameworks)
             ],
             batches=[self.pods[name] for name in sorted(self.pods)],
         )
@@ -82,8 +85,10 @@ class _Reader:
         return Trace(workload, self.skipped, [note] if self._model_bound else [])
 
     def _framework(self, qos: str) -> str:
-        name = self._classes.setdefault(qos.lower(), check_name("qos", qos))
-        if len(self._classes) > MAX_FRAMEWORKS:
+        name = check_name("qos", normalize("NFKC", qos))
+        name = _CLASSES.get(name.lower(), name)
+        self._frameworks.add(name)
+        if len(self._frameworks) > MAX_FRAMEWORKS:
             raise Invalid(f"the limit is {MAX_FRAMEWORKS:,} values of qos")
         return name
 
@@ -99,12 +104,15 @@ def _check_header(wanted: Sequence[str], header: Sequence[str]) -> None:
 def _new_name(what: str, name: str, taken: Container[str]) -> str:
     if check_name(f"{what}'s name", name) in taken:
         raise Invalid(f"{what} {name!r} is listed twice")
+    if name.lower().rstrip(":") in _TOTALS:
+        raise Invalid(f"{name!r} looks like a row of totals: remove it, or rename the {what}")
     return name
 
 
 def _resources(row: Row, gpu_milli: int) -> Resources:
+    memory = figure(row, "memory_mib")
     try:
-        mem_milli = parse_scalar("mem", row["memory_mib"])
+        mem_milli = parse_scalar("mem", memory)
     except Invalid as error:
         raise Invalid(f"memory_mib: {error}") from None
     cpu_milli = whole_number(row, "cpu_milli")

@@ -3,6 +3,7 @@
 import csv
 import gzip
 import io
+import re
 import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -17,6 +18,7 @@ Row = Mapping[str, str]
 _GZIP_MAGIC = b"\x1f\x8b"
 _DELIMITERS = ",;\t"
 _SHOWN_CHARACTERS = 120
+_GROUPED = re.compile(r"[1-9]\d{0,2}\.\d{3}")  # As in 4.096: is that four thousand, or four?
 
 
 @contextmanager
@@ -68,13 +70,24 @@ def require_columns(header: Sequence[str], wanted: Sequence[str]) -> None:
             raise Invalid(f"the header has {name} twice")
 
 
+def figure(row: Row, column: str) -> str:
+    """The text of a cell that holds a number."""
+    if _GROUPED.fullmatch(text := row[column]):
+        raise Invalid(
+            f"{column} {text!r} is ambiguous: write {text.replace('.', '')} if the point separates "
+            f"thousands, or else {text}0"
+        )
+    return text
+
+
 def number(row: Row, column: str, most: float = 1e12) -> float:
+    text = figure(row, column)
     try:
-        if 0 <= (value := float(row[column])) <= most:
+        if 0 <= (value := float(text)) <= most:
             return value
     except ValueError:
         pass
-    raise Invalid(f"{column} must be a number from 0 to {most:g}, not {row[column]!r}")
+    raise Invalid(f"{column} must be a number from 0 to {most:g}, not {text!r}")
 
 
 def whole_number(row: Row, column: str, most: float = 1e12) -> int:

@@ -1,0 +1,187 @@
+import tomllib
+
+import pytest
+
+from offerd.core.resources import parse_resources
+from offerd.errors import Invalid
+from offerd.schema import check_model, read_model
+from offerd.sim.scenario import Scenario
+from offerd.sim.simulate import simulate
+from tests.live import ROOT
+
+EXAMPLES = ROOT / "examples" / "scenarios"
+HOST = {"name": "a", "resources": "cpus:4;mem:4G"}
+WORK = {"name": "A", "task": "cpus:1;mem:1G", "count": 10}
+
+
+def scenario(agent=HOST, framework=WORK, **settings):
+    """A table stands for a list of one."""
+    tables = {"agent": agent, "framework": framework}
+    lists = {key: each if isinstance(each, list) else [each] for key, each in tables.items()}
+    return check_model(Scenario, lists | settings, "s.toml")
+
+
+def run(**document):
+    return simulate(scenario(**document).workload())
+
+
+def example(name):
+    return simulate(read_model(Scenario, EXAMPLES / name).workload())
+
+
+def running(outcome):
+    return {name: each.running for name, each in outcome.frameworks.items()}
+
+
+def tasks(outcome):
+    return {name: each.tasks for name, each in outcome.agents.items()}
+
+
+def test_frameworks_that_start_together_get_equal_dominant_shares():
+    outcome = example("drf.toml")
+    assert running(outcome) == {"A": 3, "B": 2}
+    assert [each.dominant_share for each in outcome.frameworks.values()] == [2 / 3, 2 / 3]
+    assert [each.pending for each in outcome.frameworks.values()] == [97, 98]
+
+
+def test_a_late_role_reaches_its_weight_when_tasks_end():
+    outcome = example("teams.toml")
+    assert running(outcome) == {"sweep": 16, "etl": 16, "builds": 16}
+    assert [each.first_start for each in outcome.frameworks.values()] == [0, 120, 120]
+
+
+def test_the_gate_sizes_by_mean_and_deviation():
+    outcome = example("gate.toml")
+    assert tasks(outcome) == {"idle": 8, "steady": 4, "bursty": 3}
+    assert outcome.waiting[0].explanation.rejected == {"resources": 1, "gate": 2}
+
+
+def test_a_frameworks_weight_counts_among_its_siblings():
+    outcome = run(framework=[WORK, WORK | {"name": "B", "weight": 3}])
+    assert running(outcome) == {"A": 1, "B": 3}
+
+
+def test_it_runs_until_nothing_changes():
+    outcome = run(framework=WORK | {"start": 5, "duration": "1m"})
+    work = outcome.frameworks["A"]
+    assert (work.running, work.finished, work.pending, work.first_start) == (0, 10, 0, 5)
+    assert (outcome.end_s, outcome.waiting) == (185, [])
+
+
+@pytest.mark.parametrize(("until", "finished"), [(59.999, 0), (60, 4), (119, 4), (120, 8)])
+def test_what_falls_due_at_the_end_still_happens(until, finished):
+    outcome = run(framework=WORK | {"count": 10**9, "duration": 60}, until=until)
+    work = outcome.frameworks["A"]
+    assert (work.running, work.finished, work.pending) == (4, finished, 10**9 - 4 - finished)
+    assert outcome.end_s == until
+
+
+def test_endings_and_arrivals_of_one_instant_meet_in_one_round():
+    late = WORK | {"name": "B", "start": 60}
+    outcome = run(framework=[WORK | {"duration": 60}, late], until=60)
+    assert running(outcome) == {"A": 2, "B": 2}
+
+
+def test_tasks_of_no_duration_all_finish_at_once():
+    outcome = run(framework=WORK | {"duration": 0})
+    assert (outcome.frameworks["A"].finished, outcome.end_s) == (10, 0)
+
+
+@pytest.mark.parametrize("change", [{"task": "cpus:5"}, {"start": 11}])
+def test_what_never_starts_is_pending(change):
+    work = run(framework=WORK | change, until=10).frameworks["A"]
+    assert (work.pending, work.first_start, work.dominant_share) == (10, None, 0)
+
+
+@pytest.mark.parametrize(
+    ("load", "mode", "fit"),
+    [
+        ({}, "strict", 4),
+        ({"cpus": {"mean": 0}}, "on", 4),
+        ({"cpus": {"mean": 0}}, "strict", 3),
+        ({"cpus": {"mean": 2, "std": 0.1}}, "on", 1),
+        ({"mem": {"mean": "1G"}}, "on", 2),
+        ({"cpus": {"mean": 4}}, "on", 0),
+        ({"cpus": {"mean": 4}}, "off", 4),
+    ],
+)
+def test_outside_load_stays_fresh_and_does_not_prolong_the_run(load, mode, fit):
+    outcome = run(
+        agent=HOST | {"load": load}, framework=WORK | {"start": "9d"}, gate={"mode": mode}
+    )
+    assert (tasks(outcome), outcome.end_s) == ({"a": fit}, 9 * 86_400)
+
+
+def test_a_count_numbers_the_agents():
+    agents = [HOST, HOST | {"name": "b", "count": 1}, HOST | {"name": "c", "count": 2}]
+    assert list(run(agent=agents).agents) == ["a", "b-1", "c-1", "c-2"]
+
+
+@pytest.mark.parametrize(("scorer", "placed"), [("pack", [0, 4]), ("spread", [2, 2])])
+def test_the_masters_settings_apply(scorer, placed):
+    outcome = run(agent=HOST | {"count": 2}, framework=WORK | {"count": 4}, scorer=scorer)
+    assert sorted(tasks(outcome).values()) == placed
+
+
+def test_ports_and_reservations_limit_tasks():
+    agent = HOST | {"resources": "cpus:1;cpus(eng):8;ports:[1-6]"}
+    work = WORK | {"task": "cpus:1;ports:2"}
+    assert running(run(agent=agent, framework=work)) == {"A": 1}
+    assert running(run(agent=agent, framework=work | {"role": "eng/ml"})) == {"A": 3}
+
+
+@pytest.mark.parametrize("written", [{"rack": 1}, {"rack": "1"}, "rack:1"])
+def test_attributes_are_text(written):
+    (agent,) = scenario(agent=HOST | {"attributes": written}).workload().agents
+    assert (agent.attributes, agent.resources) == (
+        {"rack": "1"},
+        parse_resources(HOST["resources"]),
+    )
+
+
+def test_a_file_saved_on_windows_reads_the_same(tmp_path):
+    saved = tmp_path / "drf.toml"
+    saved.write_text((EXAMPLES / "drf.toml").read_text(), encoding="utf-8-sig", newline="\r\n")
+    assert simulate(read_model(Scenario, saved).workload()) == example("drf.toml")
+
+
+def test_the_manuals_scenario_runs():
+    text = (ROOT / "docs" / "simulator.md").read_text().split("```toml")[1].split("```")[0]
+    outcome = simulate(check_model(Scenario, tomllib.loads(text), "manual").workload())
+    assert outcome.frameworks["A"].finished > 0
+
+
+@pytest.mark.parametrize(
+    ("document", "message"),
+    [
+        ({"untill": 1}, "unknown key 'untill'; did you mean 'until'?"),
+        ({"agent": [], "framework": []}, "nothing to simulate"),
+        ({"agent": HOST | {"count": 10**9}}, "agent[1].count: it must be at most 100,000"),
+        ({"agent": [HOST | {"count": 60_000}] * 2}, "120,000 agents; the limit is 100,000"),
+        ({"agent": [HOST | {"count": 1}, HOST | {"name": "a-1"}]}, "'a-1' is declared twice"),
+        ({"agent": HOST | {"resources": ""}}, "agent[1]: it has no resources"),
+        ({"agent": HOST | {"resources": "cpu:1"}}, "did you mean 'cpus'?"),
+        ({"agent": HOST | {"load": {"cpus": {"mean": -1}}}}, "agent[1].load.cpus.mean: "),
+        ({"agent": HOST | {"load": {"cpus": {"mean": 1, "stdev": 1}}}}, "did you mean 'std'?"),
+        ({"agent": HOST | {"resources": "cpus:1", "load": {"mem": {"mean": 1}}}}, "but no mem"),
+        ({"framework": [WORK, WORK]}, "framework 'A' is declared twice"),
+        ({"framework": {"name": "A"}}, "framework[1].task is missing"),
+        ({"framework": WORK | {"task": "cpus:0"}}, "framework[1].task: a task must ask"),
+        ({"framework": WORK | {"name": "\x1b[2J"}}, "has a control character"),
+        ({"framework": WORK | {"weight": 0}}, "weight: it must be at least 0.001, not 0"),
+        ({"framework": WORK | {"gang": True}}, "framework[1].gang: gangs are not supported"),
+        ({"framework": WORK | {"count": 10**9, "duration": 1}}, "sooner with `until`"),
+        ({"framework": WORK | {"count": 10**9, "duration": 0}, "until": 1}, "could start"),
+        (
+            {
+                "agent": HOST | {"count": 1000},
+                "framework": WORK | {"count": 10**9, "task": "mem:1"},
+            },
+            "4,096,000 tasks at once",
+        ),
+    ],
+)
+def test_a_faulty_scenario_is_refused_with_the_cause(document, message):
+    with pytest.raises(Invalid, match=r"^s\.toml: ") as refusal:
+        scenario(**document)
+    assert message in str(refusal.value)
