@@ -3,6 +3,8 @@
 from itertools import count
 from random import Random
 
+import pytest
+
 from offerd.core import effects, events
 from offerd.core.allocator import Allocator
 from offerd.core.books.records import AgentInfo, FrameworkInfo, Job
@@ -13,6 +15,7 @@ from offerd.core.placement.explain import explain
 from offerd.core.resources import EMPTY, parse_resources
 from offerd.core.settings import Settings
 from offerd.core.status import Status, TaskState
+from tests.core.books import all_books
 
 TRUE = Command(("true",))
 
@@ -25,14 +28,28 @@ class Harness:
         self.state = self.core.state
         self.now_ms = 0
         self.effects = []
+        self.validate_every = 1  # Long loops raise this.
+        self._steps = count(1)
         self._names = count()
 
     def send(self, *batch):
         """Apply events that come at one instant, then run the round."""
         for event in batch:
             self.core.handle(event, self.now_ms)
-            self.core.validate()
+            self._validate()
         self.effects += self.core.settle(self.now_ms)
+        self._validate()
+
+    def _validate(self):
+        if next(self._steps) % self.validate_every == 0:
+            self.core.validate()
+
+    def refuses(self, event, error, cause):
+        """Assert that the event is refused for this cause, and that it changes nothing."""
+        before = all_books(self.state)
+        with pytest.raises(error, match=cause):
+            self.core.handle(event, self.now_ms)
+        assert all_books(self.state) == before
         self.core.validate()
 
     def advance(self, seconds):
@@ -47,6 +64,11 @@ class Harness:
         info = AgentInfo(name, name, parse_resources(resources), attributes=attributes)
         known = self.state.agents.by_id.get(name)
         self.send(events.AgentRegistered(info, list(known.tasks) if known else []))
+
+    def agents(self, count, resources):
+        """Register a0, a1 and so on, at one instant."""
+        infos = [AgentInfo(f"a{n}", f"a{n}", parse_resources(resources)) for n in range(count)]
+        self.send(*map(events.AgentRegistered, infos))
 
     def load(self, agent, **figures):
         """Report `cpus=(mean, deviation)`, and the same for `mem`, on a host as advertised."""
@@ -79,15 +101,22 @@ class Harness:
             by_agent[name] = by_agent.get(name, EMPTY) + offer.resources
         return by_agent
 
+    def holders(self):
+        """Who holds an offer of each agent, where no agent has two."""
+        offers = self.state.offers.values()
+        holders = {offer.agent.info.name: offer.seat.framework.info.name for offer in offers}
+        assert len(holders) == len(offers)
+        return holders
+
     def decline(self, framework, seconds=0):
         offer_ids = [offer.id for offer in self.offers(framework)]
         self.send(events.Declined(framework, offer_ids, round(seconds * 1000)))
 
-    def accepting(self, offer, *shapes):
+    def accepting(self, offer, *shapes, refuse_ms=0):
         """The event that launches these shapes on an offer; with none, all that it was cut for."""
         wanted = [parse_resources(shape) for shape in shapes] or [EMPTY] * offer.task_count
         specs = [events.TaskSpec(f"t{next(self._names)}", TRUE, shape) for shape in wanted]
-        return events.Accepted(offer.seat.framework.info.id, [offer.id], specs)
+        return events.Accepted(offer.seat.framework.info.id, [offer.id], specs, refuse_ms)
 
     def accept(self, framework, *shapes):
         self.send(*(self.accepting(offer, *shapes) for offer in self.offers(framework)))
@@ -104,3 +133,9 @@ class Harness:
 
     def rescinded(self):
         return [effect for effect in self.effects if isinstance(effect, effects.Rescind)]
+
+    def drain(self, kind):
+        """The effects of one kind since the last call."""
+        drained = [effect for effect in self.effects if isinstance(effect, kind)]
+        self.effects = [effect for effect in self.effects if not isinstance(effect, kind)]
+        return drained

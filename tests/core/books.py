@@ -1,0 +1,57 @@
+"""The core's books as plain values, to compare two states, and a store for its records."""
+
+from copy import deepcopy
+from dataclasses import fields
+from functools import cache
+
+from pydantic import TypeAdapter
+
+from offerd.core.effects import Forget, Save
+
+adapter = cache(TypeAdapter)
+
+
+class Store:
+    """Keeps records as JSON, so that nothing survives which a real store would lose."""
+
+    def __init__(self):
+        self.rows = {}
+
+    def apply(self, effects):
+        for effect in effects:
+            match effect:
+                case Save(record):
+                    self.rows[type(record), record.id] = adapter(type(record)).dump_json(record)
+                case Forget(record):
+                    del self.rows[type(record), record.id]
+
+    def records(self):
+        return [adapter(kind).validate_json(row) for (kind, _), row in self.rows.items()]
+
+
+def lasting_books(state):
+    """All that must outlive a master."""
+    frameworks = state.frameworks.values()
+    requests = [request for each in frameworks for request in each.requests.values()]
+    return {
+        "agents": {agent.info.id: (agent.info, set(agent.tasks)) for agent in state.agents},
+        "frameworks": {each.info.id: (each.info, set(each.tasks)) for each in frameworks},
+        "requests": {request.id: _values(request) | {"offered": 0} for request in requests},
+        "tasks": {task.id: _values(task) for task in state.tasks.values()},
+        "jobs": {job.id: deepcopy(_values(job)) for job in state.jobs.values()},
+        "history": (set(state.past_tasks), set(state.past_jobs)),
+    }
+
+
+def all_books(state):
+    seats = [seat for each in state.frameworks.values() for seat in each.seats.values()]
+    return lasting_books(state) | {
+        "offers": {offer.id: _values(offer) for offer in state.offers.values()},
+        "free": {a: (a.free, a.connected, dict(a.filters), dict(a.turns)) for a in state.agents},
+        "seats": {s: (s.wants_offers, s.node.count, dict(s.declines)) for s in seats},
+        "effects": list(state.effects),
+    }
+
+
+def _values(record):
+    return {field.name: getattr(record, field.name) for field in fields(record)}

@@ -1,0 +1,104 @@
+"""Why a task waits, and what would help."""
+
+import pytest
+
+from offerd.core.events import AgentDisconnected
+from offerd.core.placement.ask import Ask
+from offerd.core.placement.explain import explain
+from offerd.core.resources import parse_resources
+from tests.core.harness import Harness
+
+
+def messages(explanation):
+    return {
+        rejection.predicate: [detail.message for detail in rejection.details]
+        for rejection in explanation.rejections
+    }
+
+
+def test_each_agent_is_counted_once_under_its_own_cause():
+    h = Harness()
+    h.framework("f")
+    for name in ("declined1", "declined2"):
+        h.agent(name, "cpus:4")
+    h.decline("f", seconds=3600)
+    h.request("f", "cpus:99", 1)
+    h.framework("H", minimum_offer=parse_resources("gpus:1"))
+    for name, text in {"held": "cpus:4;gpus:1", "loaded": "cpus:4"}.items():
+        h.agent(f"{name}1", text)
+        h.agent(f"{name}2", text)
+    h.agents(3, "cpus:1")
+    h.agent("away", "cpus:4")
+    h.send(AgentDisconnected("away"))
+    h.load("loaded1", cpus=(3, 0.4))
+    h.load("loaded2", cpus=(3, 0.4))
+
+    why = explain(h.state, Ask(parse_resources("cpus:2"), "*", h.state.frameworks["f"].seats["*"]))
+    assert (why.fits, why.agents) == (0, 10)
+    assert why.rejected == {"disconnected": 1, "resources": 3, "filter": 2, "offered": 2, "gate": 2}
+    said = messages(why)
+    assert said["resources"] == ["too small: has 1 cpus, and the task needs 2"]
+    assert said["offered"] == ["on offer to H"]
+    assert said["gate"] == [
+        "cpus would pass 90% with risk 1.00, over the budget of 0.3 "
+        "(75% of the host is in use beyond what tasks asked for)"
+    ]
+    assert "Revive the framework to clear its filters." in why.advice
+
+
+def test_as_many_tasks_run_as_it_says_fit():
+    h = Harness()
+    h.agent("by cpus", "cpus:3;mem:4096")
+    h.agent("by mem", "cpus:8;mem:1024")
+    h.agent("by gate", "cpus:10;mem:4096")
+    h.load("by gate", cpus=(5, 0))
+    why = h.explain("cpus:1;mem:512")
+    assert {p.agent: p.fits for p in why.placements} == {"by cpus": 3, "by mem": 2, "by gate": 4}
+    assert why.summary == "9 fit now, on 3 of 3 agents"
+    h.job("j", "cpus:1;mem:512", count=99)
+    assert len(h.running()) == 9
+
+
+@pytest.mark.parametrize(
+    ("shape", "predicate", "message", "advice"),
+    [
+        ("cpus:9", "resources", "too small: has 6 cpus", "No agent has more than 6 cpus"),
+        ("cpus:1;gpus:1", "resources", "too small: has 0 gpus", "No agent has more than 0 gpus"),
+        ("cpus:6", "resources", "busy: 5 cpus free", "Wait for running tasks to end"),
+        ("cpus:4", "reservation", "reserved: cpus(eng):2", "Run in a role that holds"),
+        ("cpus:1;ports:[80-80]", "ports", "ports:[80-80] is not free", "Ask for a number of ports"),
+        ("mem:600", "gate", "mem would pass 90%", "ask for at most 400 MiB mem"),
+    ],
+)
+def test_a_cause_comes_with_figures_and_advice(shape, predicate, message, advice):
+    h = Harness()
+    h.agent("a", "cpus:4;cpus(eng):2;mem:1000;ports:[80-89]")
+    h.load("a", mem=(500, 0))
+    h.job("j", "cpus:1;ports:1")
+    why = h.explain(shape)
+    assert why.rejected == {predicate: 1}
+    assert message in messages(why)[predicate][0]
+    assert advice in why.advice[0]
+
+
+def test_a_reservation_fits_its_own_role_and_those_beneath_it():
+    h = Harness()
+    h.agent("a", "cpus:1;cpus(eng):2")
+    fits = {role: h.explain("cpus:1", role).fits for role in ("eng", "eng/ml", "engine", "*")}
+    assert fits == {"eng": 3, "eng/ml": 3, "engine": 1, "*": 1}
+
+
+def test_the_answer_stays_short_on_a_large_cluster():
+    h = Harness()
+    h.validate_every = 50
+    h.agents(50, "cpus:1")
+    for number in range(10):
+        h.agent(f"odd{number}", f"cpus:2.{number}")
+    [rejection] = h.explain("cpus:4").rejections
+    assert [detail.agents for detail in rejection.details] == [50, 1, 1]
+    assert (rejection.agents, rejection.details[0].examples) == (60, ["a0", "a1", "a2"])
+    assert len(h.explain("cpus:1").placements) == 5
+
+
+def test_an_empty_cluster_says_so():
+    assert Harness().explain("cpus:1").summary == "no agent is registered"
