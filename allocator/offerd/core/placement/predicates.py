@@ -233,7 +233,8 @@ def rejections(
 
 def _times(columns: Columns, shape: Resources) -> Counts:
     """How many times `shape` goes into each row."""
-    return reduce(np.minimum, [columns.of(name) // need for name, need in shape.counts.items()])
+    counts: list[Counts] = [columns.of(name) // need for name, need in shape.counts.items()]
+    return reduce(np.minimum, counts)
 
 
 def _only(allowed: NDArray[np.bool_]) -> Counts:
