@@ -1,5 +1,6 @@
 """Ranks the agents where a task fits. A scorer gives 0 to 1, for one row or for many."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -33,9 +34,10 @@ def spread(state: State, ask: Ask, rows: Rows) -> Scores:
 def safe_balance(state: State, ask: Ask, rows: Rows) -> Scores:
     """Favours low and steady load."""
     sigma = state.agents.sigma
-    cpus = _mu(state, ask, "cpus", rows) + np.sqrt(sigma["cpus"][rows])
-    mem = _mu(state, ask, "mem", rows) + np.sqrt(sigma["mem"][rows])
-    return np.maximum(1 - np.maximum(cpus, mem) / 2, 0)
+    larger, root = (max, math.sqrt) if isinstance(rows, int) else (np.maximum, np.sqrt)
+    cpus = _mu(state, ask, "cpus", rows) + root(_at(sigma["cpus"], rows))
+    mem = _mu(state, ask, "mem", rows) + root(_at(sigma["mem"], rows))
+    return larger(1 - larger(cpus, mem) / 2, 0)
 
 
 def safe_overload(state: State, ask: Ask, rows: Rows) -> Scores:
@@ -50,8 +52,13 @@ def safe_overload(state: State, ask: Ask, rows: Rows) -> Scores:
 
 def _mu(state: State, ask: Ask, name: str, rows: Rows) -> Scores:
     table = state.agents
-    left = table.free.of(name)[rows] - ask.shape.scalars.get(name, 0)
-    return table.mu_when_full[name][rows] - left * table.mu_per_milli[name][rows]
+    left = _at(table.free.of(name), rows) - ask.shape.scalars.get(name, 0)
+    return _at(table.mu_when_full[name], rows) - left * _at(table.mu_per_milli[name], rows)
+
+
+def _at(column: NDArray[Any], rows: Rows) -> Scores:
+    """For one row, a plain number: arithmetic on NumPy's scalars is several times slower."""
+    return column.item(rows) if isinstance(rows, int) else column[rows]
 
 
 SCORERS: dict[ScorerName, Scorer] = {

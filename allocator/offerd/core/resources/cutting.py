@@ -42,6 +42,8 @@ def cap(resources: Resources, name: str, most_milli: int) -> Resources:
     """Return `resources` with at most this much of the scalar `name`."""
     if resources.quantities.get(name, 0) <= most_milli:
         return resources
+    if most_milli > 0 and resources.scalars.get(name) == resources.quantities[name]:  # Unreserved.
+        return Resources(resources.scalars | {name: most_milli}, resources.discrete)
     others = {key: milli for key, milli in resources.scalars.items() if split_key(key)[0] != name}
     return Resources(others, resources.discrete) + (
         _take_amount(resources, name, most_milli) or EMPTY

@@ -95,11 +95,14 @@ class Resources:
     @property
     def sizes(self) -> dict[str, int]:
         """As `counts`, but by key."""
-        return self.scalars | {key: len(value) * MILLI for key, value in self.discrete.items()}
+        sizes = self.scalars.copy()
+        for key, value in self.discrete.items():
+            sizes[key] = len(value) * MILLI
+        return sizes
 
     @property
     def has_reservations(self) -> bool:
-        return "(" in "".join([*self.scalars, *self.discrete])
+        return "(" in "".join(self.scalars) or "(" in "".join(self.discrete)
 
     def __add__(self, other: Resources) -> Resources:
         if not self or not other:
@@ -127,7 +130,9 @@ class Resources:
             else:
                 scalars.pop(key, None)
         for key, value in other.discrete.items():
-            if type(discrete.get(key)) is type(value):
+            if discrete.get(key) is value:  # An offer of all the ports shares the agent's own.
+                del discrete[key]
+            elif type(discrete.get(key)) is type(value):
                 discrete[key] -= value
                 if not discrete[key]:
                     del discrete[key]
