@@ -4,11 +4,14 @@ from collections.abc import Iterable
 from functools import lru_cache
 
 from offerd.core.command import DEFAULT_GRACE_SECONDS, DEFAULT_KILL_SIGNAL, Command
+from offerd.core.constraints import parse_constraints
+from offerd.core.durations import parse_duration
 from offerd.core.names import DEFAULT_ROLE
 from offerd.core.resources import MILLI, Entry, Ranges, Resources, to_milli
+from offerd.core.rules import Rules
 from offerd.core.status import Status, TaskState
 from offerd.errors import Invalid
-from offerd.v1 import resources_pb2, task_pb2
+from offerd.v1 import resources_pb2, rules_pb2, task_pb2
 
 _STATE_NUMBERS = {
     state: task_pb2.TaskState.Value(f"TASK_STATE_{state.name}") for state in TaskState
@@ -71,6 +74,33 @@ def decode_command(message: task_pb2.Command) -> Command:
         cwd=message.cwd,
         kill_signal=message.kill_signal or DEFAULT_KILL_SIGNAL,
         kill_grace_seconds=message.kill_grace_seconds if has_grace else DEFAULT_GRACE_SECONDS,
+    )
+
+
+def encode_rules(rules: Rules) -> rules_pb2.Rules:
+    return rules_pb2.Rules(
+        require=map(str, rules.require),
+        prefer=map(str, rules.prefer),
+        avoid=map(str, rules.avoid),
+        max_per=dict(rules.max_per),
+        spread=rules.spread,
+        scorer=rules.scorer,
+        gang=rules.gang,
+        time_limit_seconds=rules.time_limit_ms and rules.time_limit_ms / 1000,
+    )
+
+
+def decode_rules(message: rules_pb2.Rules) -> Rules:
+    has_limit = message.HasField("time_limit_seconds")
+    return Rules(
+        require=parse_constraints(message.require),
+        prefer=parse_constraints(message.prefer),
+        avoid=parse_constraints(message.avoid),
+        max_per=tuple(sorted(message.max_per.items())),
+        spread=tuple(message.spread),
+        scorer=message.scorer,
+        gang=message.gang,
+        time_limit_ms=parse_duration(message.time_limit_seconds) if has_limit else None,
     )
 
 

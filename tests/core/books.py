@@ -36,7 +36,10 @@ def lasting_books(state):
     return {
         "agents": {agent.info.id: (agent.info, set(agent.tasks)) for agent in state.agents},
         "frameworks": {each.info.id: (each.info, set(each.tasks)) for each in frameworks},
-        "requests": {request.id: _values(request) | {"offered": 0} for request in requests},
+        "requests": {
+            request.id: _values(request) | {"offered": 0, "waiting_since_ms": 0}
+            for request in requests
+        },
         "tasks": {task.id: _values(task) for task in state.tasks.values()},
         "jobs": {job.id: deepcopy(_values(job)) for job in state.jobs.values()},
         "history": (set(state.past_tasks), set(state.past_jobs)),

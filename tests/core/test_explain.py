@@ -63,7 +63,7 @@ def test_as_many_tasks_run_as_it_says_fit():
     ("shape", "predicate", "message", "advice"),
     [
         ("cpus:9", "resources", "too small: has 6 cpus", "No agent has more than 6 cpus"),
-        ("cpus:1;gpus:1", "resources", "too small: has 0 gpus", "No agent has more than 0 gpus"),
+        ("cpus:1;gpus:1", "resources", "too small: has 0 gpus", "No agent or pool has any gpus"),
         ("cpus:6", "resources", "busy: 5 cpus free", "Wait for running tasks to end"),
         ("cpus:4", "reservation", "reserved: cpus(eng):2", "Run in a role that holds"),
         ("cpus:1;ports:[80-80]", "ports", "ports:[80-80] is not free", "Ask for a number of ports"),

@@ -29,6 +29,7 @@ class Trial:
         self.random, self.most_tasks = random, 3 * agents
         weights = {role: random.choice([1, 2, 3]) for role in ROLES}
         self.h = Harness(
+            patience="365d",  # The reference knows no holds.
             scorer=random.choice(list(SCORERS)),
             role=[{"name": role, "weight": weight} for role, weight in weights.items()],
             offer_timeout="1d",

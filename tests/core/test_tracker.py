@@ -84,8 +84,8 @@ def test_ties_go_to_an_agent_that_the_framework_used_lately():
     h = Harness(tracker={"expire_after": 60})
     h.validate_every = 50
     h.agents(100, "cpus:4")
-    h.agent("familiar", "cpus:4;gpus:1")
-    h.job("warm-up", "cpus:1;gpus:1")
+    h.agent("familiar", "cpus:4;fpga:1")
+    h.job("warm-up", "cpus:1;fpga:1")
 
     def next_placement(name, **fields):
         h.finish(*h.running())

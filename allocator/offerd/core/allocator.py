@@ -27,6 +27,8 @@ from offerd.core.validate import validate
 HANDLERS: dict[type[events.Event], Callable[[State, Any], None]] = {
     events.AgentRegistered: agents.register,
     events.AgentDisconnected: agents.disconnect,
+    events.Drained: agents.drain,
+    events.Undrained: agents.undrain,
     events.LoadReported: agents.report_load,
     events.LaunchUpdated: tasks.update,
     events.FrameworkSubscribed: frameworks.subscribe,
@@ -34,6 +36,7 @@ HANDLERS: dict[type[events.Event], Callable[[State, Any], None]] = {
     events.TornDown: frameworks.tear_down,
     events.Suppressed: frameworks.suppress,
     events.Revived: frameworks.revive,
+    events.OffersConstrained: frameworks.constrain_offers,
     events.RequestSet: requests.set_request,
     events.Accepted: launches.accept,
     events.Declined: offers.decline,
@@ -59,8 +62,6 @@ class Allocator:
         now_ms: int = 0,
     ) -> None:
         self.state = State(settings, random, epoch)
-        for role in settings.roles:
-            self.handle(events.RoleSet(role), now_ms)
         self.state.now_ms = now_ms
         restore(self.state, records)
 
@@ -78,10 +79,10 @@ class Allocator:
         self._run_job_runners()
         outgoing = []
         for offer in run_round(state):
-            if offer.seat.framework.info.runs_jobs:
-                jobs.take_offer(state, offer)
-            else:
+            if not offer.seat.framework.info.runs_jobs:
                 outgoing.append(offer)
+            elif offer.id in state.offers:  # Or it went with the first offer of its gang.
+                jobs.take_offer(state, offer)
         if outgoing:
             state.emit(SendOffers(outgoing))
         effects, state.effects = state.effects, []

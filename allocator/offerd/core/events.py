@@ -5,8 +5,10 @@ from dataclasses import dataclass
 
 from offerd.core.books.records import AgentInfo, FrameworkInfo, Job
 from offerd.core.command import Command
-from offerd.core.gate.load import Summary
+from offerd.core.constraints import OfferConstraints
+from offerd.core.gate.load import Contention, Summary
 from offerd.core.resources import EMPTY, Resources
+from offerd.core.rules import NO_RULES, Rules
 from offerd.core.settings import RoleSettings
 from offerd.core.status import Status
 
@@ -25,9 +27,22 @@ class AgentDisconnected:
 
 
 @dataclass(frozen=True, slots=True)
+class Drained:
+    agent_id: str
+    reason: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class Undrained:
+    agent_id: str
+
+
+@dataclass(frozen=True, slots=True)
 class LoadReported:
     agent_id: str
     summaries: Mapping[str, Summary]  # By resource. One that is absent stays as it was.
+    contention: Contention | None = None
+    busy_gpus: int = 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -67,12 +82,20 @@ class Revived:
 
 
 @dataclass(frozen=True, slots=True)
+class OffersConstrained:
+    framework_id: str
+    constraints: OfferConstraints
+    role: str = ""  # Empty: the framework's first.
+
+
+@dataclass(frozen=True, slots=True)
 class RequestSet:
     framework_id: str
     name: str
     shape: Resources
     total: int
     role: str = ""  # Empty: the framework's first.
+    rules: Rules = NO_RULES
 
 
 @dataclass(frozen=True, slots=True)
@@ -80,6 +103,7 @@ class TaskSpec:
     name: str
     command: Command
     resources: Resources = EMPTY  # Empty: the shape of the request that the offer answers.
+    time_limit_ms: int | None = None  # None: the request's, or the role's.
 
 
 @dataclass(frozen=True, slots=True)
@@ -133,6 +157,8 @@ class RoleSet:
 Event = (
     AgentRegistered
     | AgentDisconnected
+    | Drained
+    | Undrained
     | LoadReported
     | LaunchUpdated
     | FrameworkSubscribed
@@ -140,6 +166,7 @@ Event = (
     | TornDown
     | Suppressed
     | Revived
+    | OffersConstrained
     | RequestSet
     | Accepted
     | Declined

@@ -1,6 +1,7 @@
 """What makes a valid name."""
 
 import re
+from functools import lru_cache
 
 from offerd.errors import Invalid
 
@@ -36,3 +37,14 @@ def check_role(role: str) -> str:
 def is_within(role: str, ancestor: str) -> bool:
     """Whether `role` is `ancestor` or lies beneath it."""
     return role == ancestor or role.startswith(ancestor + "/")
+
+
+def parent_of(role: str) -> str:
+    """Empty for a role at the top."""
+    return role.rpartition("/")[0]
+
+
+@lru_cache(maxsize=65_536)
+def lineage(role: str) -> tuple[str, ...]:
+    """The role, then its parent, and so on to the top."""
+    return (role, *lineage(parent_of(role))) if role else ()

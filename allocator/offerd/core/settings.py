@@ -1,15 +1,33 @@
 """The policy that the master's config file and a scenario both set."""
 
-from typing import Literal, Self
+from collections import Counter
+from typing import Annotated, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import AfterValidator, Field, model_validator
 
-from offerd.core.fields import Duration, Model, Period, ResourceText, RoleName, Weight
-from offerd.core.resources import parse_resources
+from offerd.core.fields import (
+    Amounts,
+    Constraints,
+    Duration,
+    Model,
+    Period,
+    ResourceText,
+    RoleName,
+    Weight,
+)
+from offerd.core.resources import MILLI, Entry, Resources, parse_resources
+from offerd.core.rules import ScorerName
 from offerd.errors import Invalid
 
 GateMode = Literal["on", "strict", "off"]
-ScorerName = Literal["safe-balance", "safe-overload", "spread", "pack"]
+
+
+def _resource_name(name: str) -> str:
+    Resources.of([Entry(name, MILLI)])
+    return name
+
+
+ResourceName = Annotated[str, AfterValidator(_resource_name)]
 
 
 class Budget(Model):
@@ -38,9 +56,36 @@ class TrackerSettings(Model):
     expire_after_ms: Period = Field(default=3_600_000, alias="expire_after")
 
 
-class RoleSettings(Model):
+class ChildDefaults(Model):
+    """What a role may set for itself, and for each child that does not."""
+
+    weight: Weight | None = None  # None: 1.
+    limit: Amounts = Field(default={})
+    time_limit_ms: Period | None = Field(default=None, alias="time_limit")
+    max_time_limit_ms: Period | None = Field(default=None, alias="max_time_limit")
+
+
+class RoleSettings(ChildDefaults):
     name: RoleName
-    weight: Weight = 1
+    guarantee: Amounts = Field(default={})
+    children: ChildDefaults = ChildDefaults()
+
+
+class PoolSettings(Model):
+    name: ResourceName
+    resource: ResourceName | None = None  # What tasks ask for. None: the pool's name.
+    size: float = Field(ge=0, le=1e12)
+    agents: Constraints = ()  # Which agents it stands behind.
+
+    @property
+    def provides(self) -> str:
+        return self.resource or self.name
+
+    @model_validator(mode="after")
+    def _check_resource(self) -> Self:
+        if self.provides in ("cpus", "mem", "disk", "gpus", "ports"):
+            raise Invalid(f"{self.provides} belongs to agents, and cannot be a shared pool")
+        return self
 
 
 class Settings(Model):
@@ -48,6 +93,8 @@ class Settings(Model):
     offer_timeout_ms: Period = Field(default=30_000, alias="offer_timeout")
     take_back_after_ms: Period = Field(default=2000, alias="take_back_after")
     agent_timeout_ms: Period = Field(default=600_000, alias="agent_timeout")
+    patience_ms: Duration = Field(default=30_000, alias="patience")
+    exclude_from_shares: tuple[ResourceName, ...] = ()
     minimum_offer: ResourceText = parse_resources("cpus:0.01;mem:32")
     scorer: ScorerName = "safe-balance"
     keep_tasks: int = Field(default=100_000, ge=1)
@@ -55,12 +102,12 @@ class Settings(Model):
     gate: GateSettings = GateSettings()
     tracker: TrackerSettings = TrackerSettings()
     roles: tuple[RoleSettings, ...] = Field(default=(), alias="role")
+    pools: tuple[PoolSettings, ...] = Field(default=(), alias="pool")
 
     @model_validator(mode="after")
-    def _check_roles(self) -> Self:
-        seen = set()
-        for role in self.roles:
-            if role.name in seen:
-                raise Invalid(f"role {role.name!r} is declared twice")
-            seen.add(role.name)
+    def _check_unique(self) -> Self:
+        for what, tables in (("role", self.roles), ("pool", self.pools)):
+            for name, uses in Counter(table.name for table in tables).items():
+                if uses > 1:
+                    raise Invalid(f"{what} {name!r} is declared twice")
         return self

@@ -7,7 +7,7 @@ beneath one child named ".", which competes with the role's sub-roles at weight 
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from typing import Generic, TypeVar
 
 from sortedcontainers import SortedList
@@ -42,7 +42,9 @@ class Node(Generic[Client]):
 
 
 class Sorter(Generic[Client]):
-    def __init__(self) -> None:
+    def __init__(self, excluded: Container[str] = ()) -> None:
+        """No share is made of an `excluded` resource."""
+        self.excluded = excluded
         self.root: Node[Client] = Node("", None, MILLI, None)
         self.totals: dict[str, int] = {}
         self.active = 0
@@ -97,6 +99,8 @@ class Sorter(Generic[Client]):
 
     def set_role_weight(self, role: str, weight_milli: int) -> None:
         self._role_weights[role] = weight_milli
+        if weight_milli == MILLI:
+            del self._role_weights[role]  # Roles come and go with their users.
         if node := self.role_node(role):
             self.set_weight(node, weight_milli)
 
@@ -107,11 +111,12 @@ class Sorter(Generic[Client]):
 
     def add_total(self, amounts: Quantities) -> None:
         for name, milli in amounts.items():
-            self.totals[name] = self.totals.get(name, 0) + milli
+            if milli and name not in self.excluded:
+                self.totals[name] = self.totals.get(name, 0) + milli
         self._totals_changed = True
 
     def remove_total(self, amounts: Quantities) -> None:
-        _subtract(self.totals, amounts)
+        _subtract(self.totals, {k: v for k, v in amounts.items() if k not in self.excluded})
         self._totals_changed = True
 
     def allocate(self, node: Node[Client], amounts: Quantities) -> None:

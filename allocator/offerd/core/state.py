@@ -4,13 +4,19 @@ from collections import Counter, OrderedDict
 from collections.abc import Container, Hashable
 from random import Random
 
+from offerd.core.books.gangs import Gang
+from offerd.core.books.holds import NO_HOLDS
 from offerd.core.books.parties import Agent, Framework, Offer, Seat
+from offerd.core.books.pools import Pools
 from offerd.core.books.records import Job, Task
 from offerd.core.books.refusals import Filters
 from offerd.core.books.table import AgentTable
 from offerd.core.deadlines import Deadlines
 from offerd.core.effects import Effect
 from offerd.core.gate.gate import Gate
+from offerd.core.policy.quota import Quota
+from offerd.core.policy.roles import Roles
+from offerd.core.resources import Resources
 from offerd.core.settings import Settings
 from offerd.core.sorter import Sorter
 from offerd.core.status import TaskState
@@ -27,10 +33,13 @@ class State:
         self.serial = 0
         self.effects: list[Effect] = []
 
-        self.agents = AgentTable()
+        self.agents = AgentTable(Pools(settings.pools))
         self.gate = Gate(settings.gate, self.agents)
         self.frameworks: dict[str, Framework] = {}
-        self.sorter: Sorter[Seat] = Sorter()
+        self.sorter: Sorter[Seat] = Sorter(settings.exclude_from_shares)
+        self.sorter.add_total(self.agents.pools.totals)
+        self.quota = Quota(Roles(), self.agents)
+        self.holds = NO_HOLDS
         self.filters = Filters()
         self.absent_agents: Deadlines[Agent] = Deadlines()
         self.absent_frameworks: Deadlines[Framework] = Deadlines()
@@ -40,6 +49,8 @@ class State:
 
         self.tasks: dict[str, Task] = {}
         self.past_tasks: OrderedDict[str, Task] = OrderedDict()  # Ended and acknowledged.
+        self.time_limits: Deadlines[Task] = Deadlines()
+        self.gangs: dict[str, Gang] = {}  # While any member is live.
         self.jobs: dict[str, Job] = {}
         self.past_jobs: OrderedDict[str, Job] = OrderedDict()
         self.job_tasks: dict[str, dict[int, Task]] = {}  # By job, then by index.
@@ -50,6 +61,8 @@ class State:
         self.all_gained = False
         self.cooling: dict[Agent, None] = {}  # No classic offer until `cool_until_ms`.
         self.cool_until_ms = 0
+        self.held_back: list[Agent] = []  # From classic offers, by quota or a hold.
+        self.next_overdue_ms: int | None = None  # When some request runs out of patience.
         self.waiting_seats: dict[Seat, None] = {}  # Connected, with a request to place.
         self.demand_changed = False
         self.stuck: set[Hashable] = set()  # What fitted nowhere at the last round.
@@ -91,6 +104,14 @@ class State:
             )
         return framework.seats[role]
 
+    def set_aside(self, agent: Agent, role: str, resources: Resources) -> None:
+        self.agents.set_aside(agent, resources)
+        self.quota.charge(role, resources, +1)
+
+    def give_back(self, agent: Agent, role: str, resources: Resources) -> None:
+        self.agents.give_back(agent, resources)
+        self.quota.charge(role, resources, -1)
+
     def update_interest(self, seat: Seat) -> None:
         """Call after any change to whether a seat wants offers."""
         wants = seat.wants_offers
@@ -99,6 +120,8 @@ class State:
             self.waiting_seats[seat] = None
         else:
             self.waiting_seats.pop(seat, None)
+        if self.holds:
+            self.demand_changed = True  # A hold ends the moment that it is not needed.
 
     def reopen(self, agent: Agent) -> None:
         """More is on offer here, to anyone, at once."""

@@ -36,6 +36,8 @@ class Reason(StrEnum):
     SIGNALLED = "signalled"
     START_FAILED = "start_failed"
     KILLED = "killed"
+    TIME_LIMIT = "time_limit"
+    GANG_FAILED = "gang_failed"
     AGENT_LOST = "agent_lost"
     LAUNCHER_LOST = "launcher_lost"
     UNKNOWN_TASK = "unknown_task"

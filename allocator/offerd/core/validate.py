@@ -4,7 +4,9 @@ from collections import Counter
 from collections.abc import Iterable
 
 from offerd.core.books.parties import Agent, Framework, Seat
-from offerd.core.books.table import Columns
+from offerd.core.books.table import Columns, own_part
+from offerd.core.names import lineage
+from offerd.core.policy.quota import Quota
 from offerd.core.resources import Quantities, Resources
 from offerd.core.state import State
 from offerd.core.status import TaskState
@@ -12,7 +14,12 @@ from offerd.core.status import TaskState
 
 def validate(state: State) -> None:
     state.sorter.validate()
-    assert state.sorter.totals == _sum(agent.info.resources for agent in state.agents)
+    totals = _sum(agent.info.resources for agent in state.agents) + Counter(
+        state.agents.pools.totals
+    )
+    assert state.sorter.totals == {
+        k: v for k, v in totals.items() if k not in state.sorter.excluded
+    }
     assert [row for row in state.agents.rows if row] == sorted(state.agents, key=lambda a: a.slot)
     assert state.agents.by_name == {agent.info.name: agent for agent in state.agents}
     assert {*state.gained, *state.cooling} <= set(state.agents)
@@ -25,16 +32,19 @@ def validate(state: State) -> None:
     for framework in state.frameworks.values():
         _validate_framework(state, framework)
     _validate_tasks(state)
+    _validate_promises(state)
 
 
 def _validate_agent(state: State, agent: Agent) -> None:
     table, total = state.agents, agent.info.resources
     unused = total
     for task in agent.tasks.values():
-        unused -= task.resources  # Raises on an overbooking, even of a single port.
+        unused -= own_part(
+            agent, task.resources
+        )  # Raises on an overbooking, even of a single port.
     free = unused
     for offer in agent.offers.values():
-        free -= offer.resources
+        free -= own_part(agent, offer.resources)
     assert agent.free == free, f"{agent} has {agent.free} free, but the books leave {free}"
     assert _row(table.total, agent) == total.counts
     assert _row(table.unused, agent) == unused.counts
@@ -43,7 +53,7 @@ def _validate_agent(state: State, agent: Agent) -> None:
     assert _row(table.withheld, agent) == agent.withheld
     assert table.flags.of("connected")[agent.slot] == agent.connected
     assert (agent in state.absent_agents) != agent.connected
-    assert agent.connected or not agent.offers
+    assert (agent.connected and not agent.drain) or not agent.offers
     assert all(agent in seat.yielded for seat in agent.turns)
 
 
@@ -88,9 +98,32 @@ def _validate_tasks(state: State) -> None:
         assert (job.id in state.past_jobs) == (not job.pending and not job.live)
 
 
+def _validate_promises(state: State) -> None:
+    table, quota = state.agents, state.quota
+    assert +table.idle_reserved == sum((Counter(a.free.reserved.sizes) for a in table), Counter())
+    for pool in table.pools.all:
+        behind = [agent for agent in table if agent.pools.get(pool.resource) is pool]
+        booked = [task.resources for agent in behind for task in agent.tasks.values()]
+        booked += [offer.resources for agent in behind for offer in agent.offers.values()]
+        assert pool.used == _sum(booked)[pool.resource]
+    afresh = Quota(quota.roles, table)
+    assert +quota.claimed == +afresh.claimed
+    roles = {each for role, _ in table.bookings() for each in lineage(role)}
+    for role in roles | quota.roles.declared.keys():
+        for name in (*table.total, *table.pools.resources):
+            assert quota.held(role, name) == afresh.held(role, name)
+            assert quota.claim(role, name) == afresh.claim(role, name)
+    live = [task for agent in table for task in agent.tasks.values()]
+    in_gangs = Counter(task.gang_id for task in live if task.gang_id)
+    assert in_gangs == {gang_id: gang.live for gang_id, gang in state.gangs.items()}
+    assert len(state.time_limits) == sum(task in state.time_limits for task in live)
+    for offer in state.offers.values():
+        assert all(other.id in state.offers for other in offer.gang)
+
+
 def _row(columns: Columns, agent: Agent) -> Quantities:
     return {name: column[agent.slot] for name, column in columns.items() if column[agent.slot]}
 
 
-def _sum(parts: Iterable[Resources]) -> Quantities:
+def _sum(parts: Iterable[Resources]) -> Counter[str]:
     return sum((Counter(part.quantities) for part in parts), Counter())

@@ -4,12 +4,23 @@ from typing import Any
 
 from pydantic import TypeAdapter
 
-from offerd.core.books.records import AgentInfo, FrameworkInfo, Job, Record, Request, Task
+from offerd.core.books.records import (
+    AgentInfo,
+    Drain,
+    FrameworkInfo,
+    Job,
+    Record,
+    Request,
+    RoleChange,
+    Task,
+)
 
 FORMAT_VERSION = 1
 
 _KINDS: dict[type[Record], str] = {
     AgentInfo: "agent",
+    Drain: "drain",
+    RoleChange: "role",
     FrameworkInfo: "framework",
     Request: "request",
     Job: "job",

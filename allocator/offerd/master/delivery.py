@@ -51,6 +51,8 @@ class Delivery:
             request_id=offer.request.name if offer.request else "",
             task_count=offer.task_count,
             expires_in_seconds=lifetime_seconds,
+            gang_id=offer.gang[0].id if offer.gang else "",
+            gang_offers=len(offer.gang),
         )
         draft = self._frameworks.draft(offer.seat.framework.info.id, message.ByteSize())
         draft.events.add(offer=message)

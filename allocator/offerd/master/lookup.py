@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import TypeVar
 
-from offerd.core.books.parties import Framework
+from offerd.core.books.parties import Agent, Framework
 from offerd.core.books.records import Job, Task
 from offerd.core.state import State
 from offerd.errors import Invalid, NotFound, suggest
@@ -54,6 +54,12 @@ def find_work(state: State, text: str) -> Job | Task | Unplaced:
     if isinstance(subject, Framework):
         raise Invalid(f"{text!r} is a framework; name one of its tasks (`offerd ps {text}`)")
     return subject
+
+
+def find_agent(state: State, name: str) -> Agent:
+    if name not in state.agents.by_name:
+        raise NotFound(f"no agent is {name!r}{suggest(name, state.agents.by_name)}")
+    return state.agents.by_name[name]
 
 
 def task_of(state: State, job: Job, index: int) -> Task | Unplaced:

@@ -14,6 +14,7 @@ from offerd.core.resources import MILLI
 from offerd.core.state import State
 from offerd.core.status import TaskState
 from offerd.master.config import MetricsSettings
+from offerd.master.views.roles import list_roles
 
 _SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10)
 
@@ -44,6 +45,7 @@ class Metrics(Collector):
         state = self._state()
         yield from _frameworks(state)
         yield from _resources(state)
+        yield from _promises(state)
         yield from _activity(state)
         if len(state.agents) <= self._settings.max_agents:
             yield from _agents(state)
@@ -101,13 +103,48 @@ def _resources(state: State) -> Iterator[Metric]:
     )
 
 
+def _promises(state: State) -> Iterator[Metric]:
+    roles = list_roles(state)
+    yield _gauge(
+        "role_dominant_share",
+        "The largest part of any one resource that a role's subtree holds, before weighting.",
+        ["role"],
+        (([role.name], role.dominant_share) for role in roles),
+    )
+    yield _gauge(
+        "role_resources",
+        "What a role's subtree holds, is guaranteed and is limited to (mem and disk in MiB).",
+        ["role", "kind", "resource"],
+        (
+            ((role.name, kind, name), amount)
+            for role in roles
+            for kind, amounts in (
+                ("used", role.used),
+                ("guarantee", role.policy.guarantee),
+                ("limit", role.policy.limit),
+            )
+            for name, amount in amounts.items()
+        ),
+    )
+    yield _gauge(
+        "pool_resources",
+        "A shared pool's size, and what tasks and offers hold of it.",
+        ["pool", "kind"],
+        (
+            ((pool.name, kind), milli / MILLI)
+            for pool in state.agents.pools.all
+            for kind, milli in (("total", pool.size), ("used", pool.used))
+        ),
+    )
+
+
 def _activity(state: State) -> Iterator[Metric]:
     agents = Counter(agent.state for agent in state.agents)
     yield _gauge(
         "agents",
         "Agents by state.",
         ["state"],
-        (([each], agents[each]) for each in ("active", "disconnected")),
+        (([each], agents[each]) for each in ("active", "draining", "disconnected")),
     )
     counts = state.task_counts
     pending = sum(seat.pending for f in state.frameworks.values() for seat in f.seats.values())

@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from operator import attrgetter
 
 from sortedcontainers import SortedKeyList
 
-from offerd.core.books.records import AgentInfo, FrameworkInfo, Request, Task
-from offerd.core.gate.load import Measurement
+from offerd.core.books.pools import Pool
+from offerd.core.books.records import AgentInfo, Drain, FrameworkInfo, Request, Task
+from offerd.core.constraints import HOST, OfferConstraints
+from offerd.core.gate.load import Contention, Measurement
 from offerd.core.resources import Resources
 from offerd.core.sorter import Node
+
+_ANY_AGENT = OfferConstraints()
 
 
 @dataclass(eq=False, slots=True, repr=False)
@@ -20,10 +25,14 @@ class Agent:
     free: Resources  # Neither offered nor used.
     has_reservations: bool
     connected: bool = False
+    drain: Drain | None = None
+    pools: dict[str, Pool] = field(default_factory=dict)  # Behind it, by resource.
     changed_at: int = 0  # The table's change count when `free` last changed.
     tasks: dict[str, Task] = field(default_factory=dict)  # The live ones.
     offers: dict[str, Offer] = field(default_factory=dict)
     load: dict[str, Measurement] = field(default_factory=dict)
+    contention: Contention | None = None
+    busy_gpus: int = 0  # In use by processes that are not tasks.
     withheld: dict[str, int] = field(default_factory=dict)  # By the gate, where it is not zero.
     filters: dict[Seat, Resources] = field(default_factory=dict)  # What each seat declined.
     filters_checked: Resources | None = None  # The `free` that they were last compared with.
@@ -32,7 +41,10 @@ class Agent:
 
     @property
     def state(self) -> str:
-        return "active" if self.connected else "disconnected"
+        return "disconnected" if not self.connected else "draining" if self.drain else "active"
+
+    def attribute(self, name: str) -> str | None:
+        return self.info.attributes.get(name, self.info.name if name == HOST else None)
 
     @property
     def reported_ms(self) -> int | None:
@@ -78,6 +90,10 @@ class Seat:
         return sum(max(request.total - request.launched, 0) for request in requests)
 
     @property
+    def offer_constraints(self) -> OfferConstraints:
+        return self.framework.info.offer_constraints.get(self.role, _ANY_AGENT)
+
+    @property
     def wants_offers(self) -> bool:
         framework = self.framework
         wants = bool(self.waiting) if framework.info.declares_requests else not self.suppressed
@@ -101,3 +117,4 @@ class Offer:
     made_ms: int
     request: Request | None = None  # None in a classic offer.
     task_count: int = 0
+    gang: Sequence[Offer] = ()  # All the offers, this one included, that must be taken together.

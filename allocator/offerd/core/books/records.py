@@ -7,9 +7,12 @@ from typing import Annotated
 from pydantic import Field
 
 from offerd.core.command import Command
+from offerd.core.constraints import OfferConstraints
 from offerd.core.fields import ResourceText
 from offerd.core.names import DEFAULT_ROLE
 from offerd.core.resources import MILLI
+from offerd.core.rules import NO_RULES, Rules
+from offerd.core.settings import RoleSettings
 from offerd.core.status import Status, TaskState
 
 DEFAULT_FAILOVER_MS = 3_600_000
@@ -26,6 +29,24 @@ class AgentInfo:
 
 
 @dataclass(frozen=True, slots=True)
+class Drain:
+    """An agent is to get no more work."""
+
+    id: str  # The agent's.
+    reason: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class RoleChange:
+    role: RoleSettings
+    instead_of: RoleSettings | None  # What the settings declared when it was made.
+
+    @property
+    def id(self) -> str:
+        return self.role.name
+
+
+@dataclass(frozen=True, slots=True)
 class FrameworkInfo:
     id: str
     name: str
@@ -35,6 +56,7 @@ class FrameworkInfo:
     minimum_offer: ResourceText | None = None  # None: the cluster's.
     declares_requests: bool = False
     runs_jobs: bool = False  # A job runner, which lives in the core.
+    offer_constraints: Mapping[str, OfferConstraints] = field(default_factory=dict)  # By role.
 
 
 @dataclass(eq=False, slots=True)
@@ -47,8 +69,10 @@ class Request:
     shape: ResourceText
     total: int
     serial: int  # Older requests have lower numbers, and are served first.
+    rules: Rules = NO_RULES
     launched: int = 0
     offered: Annotated[int, Field(exclude=True)] = 0
+    waiting_since_ms: Annotated[int, Field(exclude=True)] = 0  # Since its last offer, if any.
 
     @property
     def id(self) -> str:
@@ -71,11 +95,17 @@ class Task:
     resources: ResourceText
     launched_ms: int
     command: Command | None  # Dropped once it runs. A job holds one for all its tasks.
+    hostname: str = ""
+    request: str = ""  # The name of the request that it was launched for, if any.
     job_id: str = ""
     index: int = 0
+    gang_id: str = ""
+    rank: int = 0
+    deadline_ms: int | None = None  # When its time limit runs out.
     status: Status = field(default=Status(TaskState.STAGING))
     ended_ms: int | None = None
     kill_requested: bool = False
+    kill_cause: Status | None = None  # Where the master itself wants it killed.
     acknowledged: bool = False
 
 
@@ -90,6 +120,7 @@ class Job:
     shape: ResourceText
     command: Command
     count: int = 1
+    rules: Rules = NO_RULES
     submitted_ms: int = 0
     launched: int = 0
     cancelled: int = 0  # Killed before they were placed.
@@ -109,4 +140,4 @@ class Job:
         return self.id if self.count == 1 else f"{self.id}.{index}"
 
 
-Record = AgentInfo | FrameworkInfo | Request | Task | Job
+Record = AgentInfo | Drain | RoleChange | FrameworkInfo | Request | Task | Job

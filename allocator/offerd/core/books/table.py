@@ -1,14 +1,18 @@
 """The agents, with their numbers in NumPy columns so that a predicate takes them all at once."""
 
+from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from offerd.core.books.attributes import Attributes, Mask
 from offerd.core.books.parties import Agent
-from offerd.core.books.records import AgentInfo
-from offerd.core.resources import EMPTY, Resources
+from offerd.core.books.pools import Pools
+from offerd.core.books.records import AgentInfo, Drain
+from offerd.core.names import is_within
+from offerd.core.resources import EMPTY, Resources, split_key
 
 Counts = NDArray[np.int64]
 
@@ -34,21 +38,26 @@ class Columns(dict[str, NDArray[Any]]):
 class AgentTable:
     """A spare row is all zeros, so nothing fits there. Amounts are in thousandths."""
 
-    def __init__(self) -> None:
+    def __init__(self, pools: Pools) -> None:
+        self.pools = pools
         self.by_id: dict[str, Agent] = {}
         self.by_name: dict[str, Agent] = {}
         self.rows: list[Agent | None] = []
+        self.attributes = Attributes(self.rows)
         self.changes = 0
         self.total = Columns(np.int64)
         self.unused = Columns(np.int64)  # The total, less what tasks have booked.
         self.free = Columns(np.int64)  # That, less what is on offer.
         self.reserved = Columns(np.int64)  # The free part of each reservation, by key.
+        self.idle_reserved: Counter[str] = Counter()  # The sum of each of those columns.
+        self.pool_index = Columns(np.intp)  # By resource.
         self.withheld = Columns(np.int64)  # What the gate keeps back.
         # The gate's mu is `mu_when_full - free * mu_per_milli`, so a booking is charged at once.
         self.mu_when_full = Columns(np.float64)
         self.mu_per_milli = Columns(np.float64)
         self.sigma = Columns(np.float64)
-        self.flags = Columns(np.bool_)  # "present", "connected", and "measured" by the gate.
+        self.scores = Columns(np.float64)  # Those that only a report changes.
+        self.flags = Columns(np.bool_)  # "present", "connected", "draining" and "measured".
         self._spare: list[int] = []
         self._grow()
 
@@ -73,12 +82,18 @@ class AgentTable:
         return agent
 
     def describe(self, agent: Agent, info: AgentInfo) -> None:
-        """Take on a new name or new resources. The agent has no offers out."""
+        """Take on a new name, resources or attributes. The agent has no offers out."""
         del self.by_name[agent.info.name]
         self.by_name[info.name] = agent
-        self._clear(agent, self.total, self.unused, self.free, self.reserved)
-        agent.info, agent.free = info, EMPTY
-        agent.has_reservations = info.resources.has_reservations
+        for task in agent.tasks.values():
+            self.give_back(agent, task.resources)
+        self.set_aside(agent, agent.free)
+        self._clear(agent, self.total, self.unused, self.pool_index)
+        agent.info, agent.has_reservations = info, info.resources.has_reservations
+        agent.pools = self.pools.behind(agent.attribute)
+        self.attributes.forget()
+        for name, pool in agent.pools.items():
+            self.pool_index[name][agent.slot] = pool.index
         for name, milli in info.resources.counts.items():
             self.total[name][agent.slot] = self.unused[name][agent.slot] = milli
         self.give_back(agent, info.resources)
@@ -87,36 +102,83 @@ class AgentTable:
             self.count_use(agent, task.resources, +1)
 
     def remove(self, agent: Agent) -> None:
+        self.set_aside(agent, agent.free)
         self._clear(agent, *self._all_columns())
         del self.by_id[agent.info.id], self.by_name[agent.info.name]
         self.rows[agent.slot] = None
         self._spare.append(agent.slot)
+        self.attributes.forget()
 
     def set_connected(self, agent: Agent, connected: bool) -> None:
         agent.connected = self.flags["connected"][agent.slot] = connected
 
+    def set_drain(self, agent: Agent, drain: Drain | None) -> None:
+        agent.drain, self.flags["draining"][agent.slot] = drain, drain is not None
+
+    @property
+    def in_service(self) -> Mask:
+        mask: Mask = self.flags.of("connected") & ~self.flags.of("draining")
+        return mask
+
     def set_aside(self, agent: Agent, resources: Resources) -> None:
+        resources = self._draw_on_pools(agent, resources, +1)
         agent.free -= resources
-        self._mirror(agent, resources)
+        self._mirror(agent, resources, -1)
 
     def give_back(self, agent: Agent, resources: Resources) -> None:
+        resources = self._draw_on_pools(agent, resources, -1)
         agent.free += resources
-        self._mirror(agent, resources)
+        self._mirror(agent, resources, +1)
 
     def count_use(self, agent: Agent, resources: Resources, sign: int) -> None:
         """Note that a task took (+1), or left (-1), resources that are set aside."""
-        for name, milli in resources.counts.items():
+        for name, milli in own_part(agent, resources).counts.items():
             self.unused[name][agent.slot] -= sign * milli
 
-    def _mirror(self, agent: Agent, changed: Resources) -> None:
+    def bookings(self) -> Iterator[tuple[str, Resources]]:
+        """The role and the resources of every task and offer."""
+        for agent in self:
+            yield from ((task.role, task.resources) for task in agent.tasks.values())
+            yield from ((offer.seat.role, offer.resources) for offer in agent.offers.values())
+
+    def split_pooled(self, shape: Resources) -> tuple[Resources, dict[str, int]]:
+        """What a task needs of its agent, and what of shared pools."""
+        if self.pools.resources.isdisjoint(shape.scalars):
+            return shape, {}
+        pooled = {name: n for name, n in shape.scalars.items() if name in self.pools.resources}
+        return shape - Resources(pooled), pooled
+
+    def reserved_for(self, role: str, name: str, *, usable: bool) -> Counts:
+        """What is free and reserved on each row, for `role` to use or not."""
+        keys = self._reservations(role, name, usable)
+        return sum((self.reserved[key] for key in keys), np.zeros(len(self.rows), np.int64))
+
+    def idle_for(self, role: str, name: str) -> int:
+        """What is free and reserved for `role` to use, in all."""
+        return sum(self.idle_reserved[key] for key in self._reservations(role, name, True))
+
+    def _reservations(self, role: str, name: str, usable: bool) -> Iterator[str]:
+        for key in self.reserved:
+            if split_key(key)[0] == name and is_within(role, split_key(key)[1]) == usable:
+                yield key
+
+    def _draw_on_pools(self, agent: Agent, resources: Resources, sign: int) -> Resources:
+        """Return the rest, which is the agent's own."""
+        own = own_part(agent, resources)
+        if own is not resources:
+            for name in agent.pools.keys() & resources.scalars.keys() - own.scalars.keys():
+                agent.pools[name].used += sign * resources.scalars[name]
+        return own
+
+    def _mirror(self, agent: Agent, changed: Resources, sign: int) -> None:
         agent.changed_at = self.changes = self.changes + 1
         slot, columns, free = agent.slot, self.free, agent.free.counts
         for name in changed.counts:
             columns[name][slot] = free.get(name, 0)
         if agent.has_reservations:
-            sizes = agent.free.sizes
-            for key in changed.reserved.sizes:
-                self.reserved[key][slot] = sizes.get(key, 0)
+            for key, milli in changed.reserved.sizes.items():
+                self.reserved[key][slot] += sign * milli
+                self.idle_reserved[key] += sign * milli
 
     def _all_columns(self) -> list[Columns]:
         return [value for value in vars(self).values() if isinstance(value, Columns)]
@@ -132,3 +194,12 @@ class AgentTable:
             columns.grow(more)
         self.rows += [None] * more
         self._spare += reversed(range(rows, rows + more))
+
+
+def own_part(agent: Agent, resources: Resources) -> Resources:
+    """Leave out what the agent does not have itself, and a task holds of a shared pool."""
+    has = agent.info.resources
+    if resources.scalars.keys() <= has.scalars.keys():
+        return resources
+    own = {key: n for key, n in resources.scalars.items() if split_key(key)[0] in has.quantities}
+    return Resources(own, resources.discrete)

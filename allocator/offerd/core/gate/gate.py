@@ -4,6 +4,7 @@ from offerd.core.books.parties import Agent
 from offerd.core.books.table import AgentTable
 from offerd.core.deadlines import Deadlines
 from offerd.core.gate.load import GATED, Estimate, Measurement, Summary, estimate_load
+from offerd.core.resources import MILLI
 from offerd.core.risk import HeadroomTable, overload_risk
 from offerd.core.settings import GateSettings
 
@@ -67,7 +68,17 @@ class Gate:
             table.mu_when_full[name][slot] = estimate.mu(total)
             table.mu_per_milli[name][slot] = estimate.per_milli / estimate.capacity
             table.sigma[name][slot] = estimate.sigma
+        self._review_devices(agent)
         return any(agent.withheld.get(name, 0) < milli for name, milli in before.items())
+
+    def _review_devices(self, agent: Agent) -> None:
+        table = self._table
+        if busy := min(agent.busy_gpus * MILLI, agent.info.resources.quantities.get("gpus", 0)):
+            agent.withheld["gpus"] = busy
+        table.withheld["gpus"][agent.slot] = busy
+        fresh = any(measurement.fresh for measurement in agent.load.values())
+        score = agent.contention.score if agent.contention and fresh else 0
+        table.scores["interference"][agent.slot] = score
 
     def _ceiling(self, name: str, estimate: Estimate, total_milli: int) -> int:
         """The most that may be booked, offers included."""
@@ -88,4 +99,5 @@ def booked_milli(agent: Agent, name: str) -> int:
 
 def headroom_milli(agent: Agent, name: str) -> int:
     """What may still be offered. It is negative where the agent is over its budget already."""
-    return agent.free.quantities.get(name, 0) - agent.withheld.get(name, 0)
+    headroom = agent.free.quantities.get(name, 0) - agent.withheld.get(name, 0)
+    return headroom if name in GATED else max(headroom, 0)  # A busy GPU stops no other work.

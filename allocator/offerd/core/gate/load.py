@@ -29,6 +29,29 @@ class Summary:
         return self.capacity >= 1 / MILLI and all(0 <= each < _LARGEST_FIGURE for each in figures)
 
 
+@dataclass(frozen=True, slots=True)
+class Contention:
+    """How hard a host's tasks press on each other. What is not known is None."""
+
+    ipc: float | None = None  # Instructions per cycle.
+    mem_read: float | None = None  # GB/s.
+    mem_write: float | None = None
+    idle: float | None = None  # Cores.
+
+    @property
+    def well_formed(self) -> bool:
+        figures = (self.ipc, self.mem_read, self.mem_write, self.idle)
+        return all(each is None or 0 <= each < _LARGEST_FIGURE for each in figures)
+
+    @property
+    def score(self) -> float:
+        """`ipc / (mem_read + mem_write)`, times `idle` if under one core, mapped into 0 to 1."""
+        if self.ipc is None or self.mem_read is None or self.mem_write is None:
+            return 0.0
+        merit = self.ipc * min(1 if self.idle is None else self.idle, 1)
+        return merit / (merit + self.mem_read + self.mem_write) if merit else 0.0
+
+
 @dataclass(slots=True)
 class Measurement:
     summary: Summary

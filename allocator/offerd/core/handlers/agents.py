@@ -1,14 +1,15 @@
 """Agents come, report their load, and go."""
 
 from offerd.core.books.parties import Agent
-from offerd.core.books.records import AgentInfo
+from offerd.core.books.records import AgentInfo, Drain
 from offerd.core.books.refusals import end_waits
+from offerd.core.books.table import own_part
 from offerd.core.effects import Forget, Kill, Save
-from offerd.core.events import AgentDisconnected, AgentRegistered, LoadReported
+from offerd.core.events import AgentDisconnected, AgentRegistered, Drained, LoadReported, Undrained
 from offerd.core.gate.load import GATED
 from offerd.core.handlers import offers, tasks
 from offerd.core.names import check_name
-from offerd.core.resources import EMPTY, Resources
+from offerd.core.resources import EMPTY, Resources, split_key
 from offerd.core.state import State
 from offerd.core.status import TaskState
 from offerd.errors import Conflict, Invalid
@@ -19,6 +20,8 @@ def register(state: State, event: AgentRegistered) -> None:
     agent = state.agents.by_id.get(info.id)
     namesake = state.agents.by_name.get(info.name)
     _check(info, agent, namesake, known)
+    if pooled := state.agents.pools.resources & info.resources.counts.keys():
+        raise Invalid(f"{min(pooled)} is a shared pool, so agent {info.name!r} cannot have its own")
     if namesake and namesake is not agent:
         remove(state, namesake, "another agent took its name")
     if agent is None:
@@ -52,7 +55,7 @@ def _check(info: AgentInfo, agent: Agent | None, namesake: Agent | None, known: 
 
 def _still_booked(agent: Agent, known: set[str]) -> Resources:
     staying = (
-        task.resources
+        own_part(agent, task.resources)
         for task in agent.tasks.values()
         if task.id in known or task.status.state is TaskState.STAGING
     )
@@ -63,7 +66,13 @@ def add(state: State, info: AgentInfo) -> Agent:
     agent = state.agents.add(info)
     state.sorter.add_total(info.resources.quantities)
     state.gate.review(agent)
+    _notice_reservations(state, info)
     return agent
+
+
+def _notice_reservations(state: State, info: AgentInfo) -> None:
+    for key in info.resources.reserved.sizes if info.resources.has_reservations else ():
+        state.quota.notice_reservations(split_key(key)[1])
 
 
 def _reconcile(state: State, agent: Agent, known: set[str]) -> None:
@@ -82,7 +91,10 @@ def _redescribe(state: State, agent: Agent, info: AgentInfo) -> None:
     state.filters.clear_agent(agent)  # What was declined is not what is there now.
     state.sorter.remove_total(agent.info.resources.quantities)
     state.sorter.add_total(info.resources.quantities)
+    before = agent.info
     state.agents.describe(agent, info)
+    _notice_reservations(state, before)
+    _notice_reservations(state, info)
     state.gate.review(agent)
     state.emit(Save(info))
 
@@ -90,7 +102,9 @@ def _redescribe(state: State, agent: Agent, info: AgentInfo) -> None:
 def report_load(state: State, event: LoadReported) -> None:
     agent = state.agents.by_id.get(event.agent_id)
     summaries = event.summaries
-    if agent and all(name in GATED and each.well_formed for name, each in summaries.items()):
+    sound = all(name in GATED and each.well_formed for name, each in summaries.items())
+    if agent and sound and (event.contention is None or event.contention.well_formed):
+        agent.contention, agent.busy_gpus = event.contention, event.busy_gpus
         for name, summary in summaries.items():
             state.gate.record(agent, name, summary, state.now_ms)
         review_load(state, agent)
@@ -99,6 +113,24 @@ def report_load(state: State, event: LoadReported) -> None:
 def review_load(state: State, agent: Agent) -> None:
     if state.gate.review(agent):
         state.gained[agent] = None
+    elif state.holds.agents and agent in state.holds.agents.tasks:
+        state.demand_changed = True  # It may have become too loaded to be worth holding.
+
+
+def drain(state: State, event: Drained) -> None:
+    agent = state.agents.by_id[event.agent_id]
+    record = Drain(event.agent_id, event.reason and check_name("reason", event.reason))
+    state.agents.set_drain(agent, record)
+    _rescind_offers(state, agent, "its agent is draining")
+    state.emit(Save(record))
+
+
+def undrain(state: State, event: Undrained) -> None:
+    agent = state.agents.by_id[event.agent_id]
+    if agent.drain:
+        state.emit(Forget(agent.drain))
+        state.agents.set_drain(agent, None)
+        state.reopen(agent)
 
 
 def disconnect(state: State, event: AgentDisconnected) -> None:
@@ -122,15 +154,18 @@ def remove(state: State, agent: Agent, reason: str) -> None:
     for framework in state.frameworks.values():
         for seat in framework.seats.values():
             seat.forget_declines(agent)
+    undrain(state, Undrained(agent.info.id))
     state.gained.pop(agent, None)
     state.cooling.pop(agent, None)
     state.absent_agents.cancel(agent)
     state.gate.forget(agent)
     state.sorter.remove_total(agent.info.resources.quantities)
     state.agents.remove(agent)
+    _notice_reservations(state, agent.info)
     state.emit(Forget(agent.info))
 
 
 def _rescind_offers(state: State, agent: Agent, reason: str) -> None:
+    state.demand_changed = True  # A hold on the agent must move.
     for offer in list(agent.offers.values()):
         offers.rescind(state, offer, reason)

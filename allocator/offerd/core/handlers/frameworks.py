@@ -10,13 +10,14 @@ from offerd.core.effects import Dismiss, Forget, Save
 from offerd.core.events import (
     FrameworkDisconnected,
     FrameworkSubscribed,
+    OffersConstrained,
     Reconciled,
     Revived,
     Suppressed,
     TornDown,
 )
 from offerd.core.fields import MAX_WEIGHT
-from offerd.core.handlers import offers, tasks
+from offerd.core.handlers import offers, roles, tasks
 from offerd.core.names import check_name, check_role
 from offerd.core.resources import MILLI
 from offerd.core.state import State
@@ -51,8 +52,14 @@ def _check(event: FrameworkSubscribed, framework: Framework | None) -> None:
         raise Invalid(f"a framework has from 1 to {MAX_ROLES} roles, not {len(info.roles)}")
     for role in info.roles:
         check_role(role)
-    if strays := set(event.suppressed_roles) - set(info.roles):
-        raise Invalid(f"cannot suppress {min(strays)!r}, which is not among the framework's roles")
+    for verb, named in (
+        ("suppress", event.suppressed_roles),
+        ("constrain", info.offer_constraints),
+    ):
+        if strays := set(named) - set(info.roles):
+            raise Invalid(
+                f"cannot {verb} {min(strays)!r}, which is not among the framework's roles"
+            )
     if not 0 < info.weight_milli <= MAX_WEIGHT * MILLI:
         raise Invalid(f"a framework's weight must be from 0.001 to {MAX_WEIGHT}")
     if framework is None:
@@ -79,6 +86,7 @@ def _redescribe(state: State, framework: Framework, info: FrameworkInfo) -> None
         if role not in framework.seats:
             seat = framework.seats[role] = Seat(framework, role)
             seat.node = state.sorter.add(role, f"{info.name}\0{info.id}", seat)
+            roles.weigh(state, role)
         state.sorter.set_weight(framework.seats[role].node, info.weight_milli)
 
 
@@ -94,9 +102,18 @@ def revive(state: State, event: Revived) -> None:
         _start_afresh(state, seat)
 
 
-def _seats(state: State, framework_id: str, roles: Sequence[str]) -> list[Seat]:
+def constrain_offers(state: State, event: OffersConstrained) -> None:
+    framework = state.framework(event.framework_id)
+    role = state.seat(framework, event.role).role
+    constraints = {**framework.info.offer_constraints, role: event.constraints}
+    framework.info = replace(framework.info, offer_constraints=constraints)
+    state.all_gained = True
+    state.emit(Save(framework.info))
+
+
+def _seats(state: State, framework_id: str, named: Sequence[str]) -> list[Seat]:
     framework = state.framework(framework_id)
-    return [state.seat(framework, role) for role in roles or framework.seats]
+    return [state.seat(framework, role) for role in named or framework.seats]
 
 
 def _start_afresh(state: State, seat: Seat) -> None:
@@ -158,4 +175,5 @@ def _remove_seat(state: State, seat: Seat) -> None:
     for agent in list(seat.yielded):
         end_wait(seat, agent)
     state.waiting_seats.pop(seat, None)
+    state.demand_changed = True  # Whatever was held for it is free again.
     state.sorter.remove(seat.node)

@@ -16,7 +16,6 @@ from offerd.core.events import (
 )
 from offerd.core.handlers import frameworks, launches, requests, tasks
 from offerd.core.names import check_name, check_role
-from offerd.core.resources import check_shape
 from offerd.core.state import State
 from offerd.core.status import Reason, Status, TaskState
 from offerd.errors import Invalid, NotFound
@@ -27,8 +26,8 @@ MAX_OPEN_JOBS = 100_000
 CANCELLED = Status(TaskState.KILLED, None, Reason.KILLED, "it was killed before it started")
 
 
-def runner_id(job: Job) -> str:
-    return sha256(f"{job.user}\0{job.role}".encode()).hexdigest()[:12]
+def runner_id(user: str, role: str) -> str:
+    return sha256(f"{user}\0{role}".encode()).hexdigest()[:12]
 
 
 def runner_name(job: Job) -> str:
@@ -38,9 +37,13 @@ def runner_name(job: Job) -> str:
 def submit(state: State, event: JobSubmitted) -> None:
     job = event.job
     _check(state, job)
-    if runner_id(job) not in state.frameworks:
+    if runner_id(job.user, job.role) not in state.frameworks:
         runner = FrameworkInfo(
-            runner_id(job), runner_name(job), (job.role,), declares_requests=True, runs_jobs=True
+            runner_id(job.user, job.role),
+            runner_name(job),
+            (job.role,),
+            declares_requests=True,
+            runs_jobs=True,
         )
         frameworks.subscribe(state, FrameworkSubscribed(runner))
     job.submitted_ms = state.now_ms
@@ -53,7 +56,9 @@ def _check(state: State, job: Job) -> None:
     check_name("job name", job.name)
     check_name("user", job.user)
     check_role(job.role)
-    check_shape(job.shape)
+    requests.check_wish(state, job.shape, job.role, job.rules)
+    if job.count % (job.rules.gang or 1):
+        raise Invalid(f"{job.count} tasks are no whole number of gangs of {job.rules.gang}")
     if not 1 <= job.count <= MAX_COUNT:
         raise Invalid(f"a job has from 1 to {MAX_COUNT:,} tasks, not {job.count:,}")
     if len(state.jobs) - len(state.past_jobs) >= MAX_OPEN_JOBS:
@@ -61,15 +66,19 @@ def _check(state: State, job: Job) -> None:
 
 
 def _want(state: State, job: Job, total: int) -> None:
-    requests.set_request(state, RequestSet(runner_id(job), job.id, job.shape, total))
+    requests.set_request(
+        state, RequestSet(runner_id(job.user, job.role), job.id, job.shape, total, rules=job.rules)
+    )
 
 
 def take_offer(state: State, offer: Offer) -> None:
     assert offer.request
     job = state.jobs[offer.request.name]
-    indexes = range(job.launched, job.launched + offer.task_count)
+    held = offer.gang or [offer]
+    indexes = range(job.launched, job.launched + sum(each.task_count for each in held))
     specs = [TaskSpec(job.task_name(index), job.command) for index in indexes]
-    booked = launches.book_tasks(state, Accepted(offer.request.framework_id, [offer.id], specs))
+    accept = Accepted(offer.request.framework_id, [each.id for each in held], specs)
+    booked = launches.book_tasks(state, accept)
     for index, task in zip(indexes, booked, strict=True):
         task.job_id, task.index, task.command = job.id, index, None
         state.job_tasks[job.id][index] = task

@@ -1,6 +1,7 @@
 """Turns offers into tasks."""
 
 from collections.abc import Sequence
+from itertools import islice
 
 from offerd.core.books.parties import Framework, Offer
 from offerd.core.books.records import Task
@@ -23,54 +24,82 @@ def accept(state: State, event: Accepted) -> None:
 def book_tasks(state: State, event: Accepted) -> list[Task]:
     """Check an accept, and put its tasks on the books. They have yet to be launched."""
     framework = state.framework(event.framework_id)
-    held = _offers_to_combine(state, event)
+    held = _standing_offers(state, event)
     if not event.tasks:
         offers.decline(state, Declined(event.framework_id, event.offer_ids, event.refuse_ms))
         return []
-    _check_names(framework, event.tasks)
-    cuts, left = _cut(held, event.tasks)
-
-    newest = max(held, key=lambda offer: offer.made_ms)
-    seat, agent, request = newest.seat, newest.agent, newest.request
-    if request:
-        request.launched += len(cuts)
-        state.emit(Save(request))
-    used = unassigned = sum(cuts, EMPTY)
-    for offer in held:
-        kept = offer.resources.without(offer.resources.without(unassigned))
-        offers.close(state, offer, offers.Outcome.ACCEPTED, kept)
-        unassigned -= kept
-    seat.forget_declines(agent)
-    if left:
-        offers.add_filter(state, seat, agent, newest.books.without(used), event.refuse_ms)
-        state.cool(agent)
-    return [
-        _book_task(state, newest, spec, cut) for spec, cut in zip(event.tasks, cuts, strict=True)
-    ]
+    _check_specs(state, framework, held[0].seat.role, event.tasks)
+    parts = [(each, specs, _cut(each, specs)) for each, specs in _by_agent(held, event.tasks)]
+    booked = []
+    for each, specs, cuts in parts:
+        _use_offers(state, each, cuts, event.refuse_ms)
+        booked += [_new_task(state, each[0], *pair) for pair in zip(specs, cuts, strict=True)]
+    for rank, task in enumerate(booked):
+        if held[0].gang:
+            task.gang_id, task.rank = booked[0].id, rank
+        tasks.enter(state, task)
+        state.emit(Save(task))
+    return booked
 
 
-def _offers_to_combine(state: State, event: Accepted) -> list[Offer]:
+def _standing_offers(state: State, event: Accepted) -> list[Offer]:
     held = offers.held_offers(state, event.framework_id, event.offer_ids)
     for offer_id in event.offer_ids:
         if offer_id not in state.offers:
             raise StaleOffer(f"offer {offer_id!r} has expired, or was rescinded or answered")
     if not held:
         raise Invalid("an accept must name an offer")
-    if len({(offer.agent, offer.seat, offer.request) for offer in held}) > 1:
-        raise Invalid("offers can be combined only within one agent, one role and one request")
     return held
 
 
-def _check_names(framework: Framework, specs: Sequence[TaskSpec]) -> None:
+def _by_agent(
+    held: list[Offer], specs: Sequence[TaskSpec]
+) -> list[tuple[list[Offer], Sequence[TaskSpec]]]:
+    """A gang's tasks fill its offers in the order in which the accept names them."""
+    gang = next((offer.gang for offer in held if offer.gang), None)
+    if gang is None:
+        if len({(offer.agent, offer.seat, offer.request) for offer in held}) > 1:
+            raise Invalid("offers can be combined only within one agent, one role and one request")
+        return [(held, specs)]
+    size = sum(offer.task_count for offer in gang)
+    if set(held) != set(gang) or len(specs) != size:
+        raise Invalid(
+            f"a gang starts whole: accept its {len(gang)} offers, and no other, with {size} tasks"
+        )
+    remaining = iter(specs)
+    return [([offer], list(islice(remaining, offer.task_count))) for offer in held]
+
+
+def _use_offers(state: State, held: list[Offer], cuts: list[Resources], refuse_ms: int) -> None:
+    newest = max(held, key=lambda offer: offer.made_ms)
+    seat, agent, request = newest.seat, newest.agent, newest.request
+    if request:
+        request.launched += len(cuts)
+        state.emit(Save(request))
+    used = unassigned = sum(cuts, EMPTY)
+    leaves_some = False
+    for offer in held:
+        left = offer.resources.without(unassigned)
+        offers.close(state, offer, offers.Outcome.ACCEPTED, kept := offer.resources - left)
+        unassigned -= kept
+        leaves_some |= bool(left)
+    seat.forget_declines(agent)
+    if leaves_some:
+        offers.add_filter(state, seat, agent, newest.books.without(used), refuse_ms)
+        state.cool(agent)
+
+
+def _check_specs(state: State, framework: Framework, role: str, specs: Sequence[TaskSpec]) -> None:
     seen = set()
     for spec in specs:
         if check_name("task id", spec.name) in seen or spec.name in framework.tasks:
             raise Invalid(f"duplicate task id {spec.name!r}: another task still has it")
         seen.add(spec.name)
+        state.quota.roles.check_time_limit(role, spec.time_limit_ms)
 
 
-def _cut(held: Sequence[Offer], specs: Sequence[TaskSpec]) -> tuple[list[Resources], Resources]:
-    """Return each task's resources, and what is left."""
+def _cut(held: Sequence[Offer], specs: Sequence[TaskSpec]) -> list[Resources]:
+    """Return each task's resources."""
     request = held[0].request
     if request and len(specs) > (room := sum(offer.task_count for offer in held)):
         raise Invalid(f"{len(specs)} tasks are beyond the offer, which is for {room}")
@@ -88,12 +117,14 @@ def _cut(held: Sequence[Offer], specs: Sequence[TaskSpec]) -> tuple[list[Resourc
             )
         cuts.append(cut)
         left -= cut
-    return cuts, left
+    return cuts
 
 
-def _book_task(state: State, offer: Offer, spec: TaskSpec, resources: Resources) -> Task:
+def _new_task(state: State, offer: Offer, spec: TaskSpec, resources: Resources) -> Task:
     framework, agent = offer.seat.framework, offer.agent
-    task = Task(
+    limit_ms = _time_limit_ms(state, offer, spec)
+    state.used.record(framework, agent, resources.quantities, state.now_ms)
+    return Task(
         id=state.new_id(LAUNCH_ID_DIGITS, state.tasks),
         name=spec.name,
         framework_id=framework.info.id,
@@ -104,8 +135,16 @@ def _book_task(state: State, offer: Offer, spec: TaskSpec, resources: Resources)
         resources=resources,
         launched_ms=state.now_ms,
         command=spec.command,
+        hostname=agent.info.hostname or agent.info.name,
+        request=offer.request.name if offer.request else "",
+        deadline_ms=None if limit_ms is None else state.now_ms + limit_ms,
     )
-    tasks.enter(state, task)
-    state.used.record(framework, agent, resources.quantities, state.now_ms)
-    state.emit(Save(task))
-    return task
+
+
+def _time_limit_ms(state: State, offer: Offer, spec: TaskSpec) -> int | None:
+    roles, role = state.quota.roles, offer.seat.role
+    if offer.request is None:
+        return roles.time_limit_ms(role, spec.time_limit_ms)
+    # Backfill counted on the request's limit, so a task may only shorten it.
+    limits = (spec.time_limit_ms, roles.time_limit_ms(role, offer.request.rules.time_limit_ms))
+    return min(filter(None, limits), default=None)

@@ -6,9 +6,9 @@ from enum import StrEnum
 from offerd.core.books.parties import Agent, Offer, Seat
 from offerd.core.books.records import Request
 from offerd.core.books.refusals import yield_turn
+from offerd.core.durations import DAY_MS
 from offerd.core.effects import Rescind
 from offerd.core.events import DEFAULT_REFUSE_MS, Declined
-from offerd.core.fields import DAY_MS
 from offerd.core.resources import EMPTY, Resources
 from offerd.core.state import State
 from offerd.errors import Invalid
@@ -43,8 +43,13 @@ def extend(state: State, offer: Offer, cut: Resources) -> None:
     _book(state, offer, cut)
 
 
+def bind_into_gang(members: list[Offer]) -> None:
+    for offer in members:
+        offer.gang = members
+
+
 def _book(state: State, offer: Offer, cut: Resources) -> None:
-    state.agents.set_aside(offer.agent, cut)
+    state.set_aside(offer.agent, offer.seat.role, cut)
     state.sorter.allocate(offer.seat.node, cut.quantities)
     if offer.request:
         offer.task_count += 1
@@ -53,12 +58,24 @@ def _book(state: State, offer: Offer, cut: Resources) -> None:
 
 def close(state: State, offer: Offer, outcome: Outcome, kept: Resources = EMPTY) -> None:
     """End an offer, and free all of it but `kept`, which tasks now hold."""
+    if offer.id not in state.offers:
+        return  # It went with the rest of its gang.
+    _close_one(state, offer, outcome, kept)
+    if outcome is not Outcome.ACCEPTED:
+        for other in offer.gang:
+            if other.id in state.offers:
+                _close_one(state, other, outcome, EMPTY)
+                reason = f"offer {offer.id}, for the same gang, was {outcome}"
+                state.emit(Rescind(other.seat.framework.info.id, other.id, reason))
+
+
+def _close_one(state: State, offer: Offer, outcome: Outcome, kept: Resources) -> None:
     seat, agent = offer.seat, offer.agent
     del state.offers[offer.id], agent.offers[offer.id], seat.framework.offers[offer.id]
     state.young_offers.pop(offer.id, None)
     state.offer_outcomes[outcome] += 1
     if returned := offer.resources - kept if kept else offer.resources:
-        state.agents.give_back(agent, returned)
+        state.give_back(agent, seat.role, returned)
         state.sorter.release(seat.node, returned.quantities)
     if returned or agent.turns:  # Those who yielded may have what this offer never covered.
         state.gained[agent] = None
@@ -73,6 +90,7 @@ def queue(state: State, seat: Seat, request: Request) -> None:
         seat.waiting.discard(request)
     elif request not in seat.waiting:
         seat.waiting.add(request)
+        request.waiting_since_ms = state.now_ms
         state.demand_changed = True
     state.update_interest(seat)
 
@@ -117,8 +135,9 @@ def add_filter(state: State, seat: Seat, agent: Agent, books: Resources, refuse_
 
 
 def rescind(state: State, offer: Offer, reason: str, outcome: Outcome = Outcome.RESCINDED) -> None:
-    close(state, offer, outcome)
-    state.emit(Rescind(offer.seat.framework.info.id, offer.id, reason))
+    if offer.id in state.offers:
+        close(state, offer, outcome)
+        state.emit(Rescind(offer.seat.framework.info.id, offer.id, reason))
 
 
 def take_back(state: State, offer: Offer, reason: str, outcome: Outcome) -> None:
@@ -130,7 +149,8 @@ def take_back(state: State, offer: Offer, reason: str, outcome: Outcome) -> None
 
 def _yield_turn(state: State, offer: Offer, despite_revive: bool) -> None:
     rivals = state.sorter.active - offer.seat.wants_offers
-    yield_turn(offer.seat, offer.agent, rivals, despite_revive)
+    for each in offer.gang or [offer]:
+        yield_turn(offer.seat, each.agent, rivals, despite_revive)
 
 
 def expire(state: State) -> None:

@@ -8,7 +8,8 @@ from offerd.core.effects import Forget, Save
 from offerd.core.events import RequestSet
 from offerd.core.handlers import offers
 from offerd.core.names import check_name
-from offerd.core.resources import check_shape
+from offerd.core.resources import Resources, check_shape
+from offerd.core.rules import Rules
 from offerd.core.state import State
 from offerd.errors import Invalid
 
@@ -40,17 +41,26 @@ def set_request(state: State, event: RequestSet) -> None:
 
 def _check(state: State, framework: Framework, request: Request | None, event: RequestSet) -> None:
     check_name("request id", event.name)
-    check_shape(event.shape)
     role = state.seat(framework, event.role).role
+    if request is None:
+        check_wish(state, event.shape, role, event.rules)
+    if event.total % (event.rules.gang or 1):
+        raise Invalid(f"a total of {event.total} is no whole number of gangs of {event.rules.gang}")
     if not 0 < event.total <= MAX_TOTAL:
         raise Invalid(f"a request's total must be from 0 to {MAX_TOTAL:.0e}")
-    if request and (request.shape, request.role) != (event.shape, role):
+    if request and (request.shape, request.role, request.rules) != (event.shape, role, event.rules):
         raise Invalid(
             f"request {event.name!r} is for {request.shape} in role {request.role!r}; "
-            "use another id for another shape"
+            "use another id for another shape or other rules"
         )
     if not request and not framework.info.runs_jobs and len(framework.requests) >= MAX_REQUESTS:
         raise Invalid(f"a framework may have {MAX_REQUESTS} requests; cancel those it is done with")
+
+
+def check_wish(state: State, shape: Resources, role: str, rules: Rules) -> None:
+    if not state.agents.split_pooled(check_shape(shape))[0].scalars:
+        raise Invalid(f"{shape} comes from shared pools alone; ask for something of an agent too")
+    state.quota.roles.check_time_limit(role, rules.time_limit_ms)
 
 
 def _add(state: State, framework: Framework, event: RequestSet) -> Request:
@@ -60,6 +70,7 @@ def _add(state: State, framework: Framework, event: RequestSet) -> Request:
         for seat in framework.seats.values():
             state.update_interest(seat)
     role = state.seat(framework, event.role).role
-    request = Request(framework.info.id, event.name, role, event.shape, 0, state.next_serial())
+    serial = state.next_serial()
+    request = Request(framework.info.id, event.name, role, event.shape, 0, serial, event.rules)
     framework.requests[event.name] = request
     return request

@@ -2,18 +2,31 @@
 
 from collections.abc import Sequence
 
-from offerd.core.books.records import AgentInfo, FrameworkInfo, Job, Record, Request, Task
-from offerd.core.handlers import agents, frameworks, offers, tasks
+from offerd.core.books.records import (
+    AgentInfo,
+    Drain,
+    FrameworkInfo,
+    Job,
+    Record,
+    Request,
+    RoleChange,
+    Task,
+)
+from offerd.core.handlers import agents, frameworks, offers, roles, tasks
 from offerd.core.state import State
 
-_ORDER = (AgentInfo, FrameworkInfo, Request, Job, Task)  # Each refers only to those before it.
+# Each refers only to those before it.
+_ORDER = (RoleChange, AgentInfo, Drain, FrameworkInfo, Request, Job, Task)
 
 
 def restore(state: State, records: Sequence[Record]) -> None:
+    roles.start(state, [record for record in records if isinstance(record, RoleChange)])
     for record in sorted(records, key=_precedence):
         match record:
             case AgentInfo():
                 agents.await_return(state, agents.add(state, record))
+            case Drain():
+                state.agents.set_drain(state.agents.by_id[record.id], record)
             case FrameworkInfo(runs_jobs=True):
                 frameworks.add(state, record).connected = True
             case FrameworkInfo():
@@ -26,6 +39,7 @@ def restore(state: State, records: Sequence[Record]) -> None:
                     state.past_jobs[record.id] = record
             case Task():
                 _restore_task(state, record)
+    _restore_gangs(state)
 
 
 def _precedence(record: Record) -> tuple[int, int]:
@@ -53,7 +67,16 @@ def _restore_task(state: State, task: Task) -> None:
     elif task.status.state.terminal:
         state.frameworks[task.framework_id].tasks[task.name] = task
     else:
-        state.agents.set_aside(state.agents.by_id[task.agent_id], task.resources)
+        state.set_aside(state.agents.by_id[task.agent_id], task.role, task.resources)
         tasks.enter(state, task)
         if framework:
             state.sorter.allocate(framework.seats[task.role].node, task.resources.quantities)
+
+
+def _restore_gangs(state: State) -> None:
+    """A launch that is repeated must name the same peers, though some have ended since."""
+    for task in state.tasks.values():
+        if task.ended_ms is not None and task.gang_id in state.gangs:
+            state.gangs[task.gang_id].members.append(task)
+    for gang in state.gangs.values():
+        gang.members.sort(key=lambda member: member.rank)

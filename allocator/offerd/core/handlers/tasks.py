@@ -1,10 +1,15 @@
 """The life of a task, from its booking until it is forgotten."""
 
+from dataclasses import replace
+
+from offerd.core.books.gangs import Gang
 from offerd.core.books.parties import Agent
 from offerd.core.books.records import Task
 from offerd.core.books.refusals import end_outgrown_waits
+from offerd.core.durations import format_duration
 from offerd.core.effects import Confirm, Forget, Kill, Launch, Save, SendUpdate
 from offerd.core.events import Acknowledged, KillAsked, LaunchUpdated, Reconciled
+from offerd.core.handlers.environment import task_environment
 from offerd.core.state import State
 from offerd.core.status import TRANSITIONS, Reason, Status, TaskState
 
@@ -19,18 +24,17 @@ def enter(state: State, task: Task) -> None:
     state.task_counts[task.status.state] += 1
     if framework := state.frameworks.get(task.framework_id):
         framework.tasks[task.name] = task
+    if task.deadline_ms is not None and not task.kill_requested:
+        state.time_limits.set(task, task.deadline_ms)
+    if task.gang_id:
+        gang = state.gangs.setdefault(task.gang_id, Gang())
+        gang.members.append(task)
+        gang.live += 1
 
 
 def launch(state: State, task: Task) -> None:
     command = task.command or state.jobs[task.job_id].command
-    identity = {"OFFERD_TASK_ID": task.name, "OFFERD_FRAMEWORK_ID": task.framework_id}
-    if task.job_id:
-        identity |= {
-            "OFFERD_JOB_ID": task.job_id,
-            "OFFERD_TASK_INDEX": str(task.index),
-            "OFFERD_TASK_COUNT": str(state.jobs[task.job_id].count),
-        }
-    state.emit(Launch(task, command, identity))
+    state.emit(Launch(task, command, task_environment(state, task)))
 
 
 def update(state: State, event: LaunchUpdated) -> None:
@@ -44,6 +48,8 @@ def update(state: State, event: LaunchUpdated) -> None:
 def advance(state: State, task: Task, status: Status) -> None:
     if status.state not in TRANSITIONS[task.status.state]:
         return
+    if status.state is TaskState.KILLED and task.kill_cause:
+        status = replace(task.kill_cause, exit_code=status.exit_code)
     state.task_counts[task.status.state] -= 1
     state.task_counts[status.state] += 1
     task.status, task.command = status, None
@@ -55,6 +61,8 @@ def advance(state: State, task: Task, status: Status) -> None:
         return
     task.ended_ms = state.now_ms
     _free(state, task, state.agents.by_id[task.agent_id])
+    if task.gang_id:
+        _leave_gang(state, task)
     if framework is None:
         retire(state, task)
         return
@@ -66,11 +74,33 @@ def advance(state: State, task: Task, status: Status) -> None:
 def _free(state: State, task: Task, agent: Agent) -> None:
     del agent.tasks[task.id]
     state.agents.count_use(agent, task.resources, -1)
-    state.agents.give_back(agent, task.resources)
+    state.give_back(agent, task.role, task.resources)
+    state.time_limits.cancel(task)
     if any(task.id in measurement.summary.by_task for measurement in agent.load.values()):
         state.gate.review(agent)  # Its measured load leaves the estimate with it.
     end_outgrown_waits(agent)
     state.reopen(agent)
+
+
+def _leave_gang(state: State, task: Task) -> None:
+    gang = state.gangs[task.gang_id]
+    gang.live -= 1
+    if not gang.live:
+        del state.gangs[task.gang_id]
+    elif task.status.state is not TaskState.FINISHED and not gang.failed:
+        gang.failed = True
+        message = f"stopped because its gang's task {task.name} ended as {task.status.state}"
+        for member in gang.members:
+            kill(state, member, Status(TaskState.KILLED, None, Reason.GANG_FAILED, message))
+
+
+def enforce_time_limits(state: State) -> None:
+    for task in state.time_limits.pop_due(state.now_ms):
+        assert task.deadline_ms
+        message = (
+            f"it ran past its time limit of {format_duration(task.deadline_ms - task.launched_ms)}"
+        )
+        kill(state, task, Status(TaskState.KILLED, None, Reason.TIME_LIMIT, message))
 
 
 def lose(state: State, task: Task, message: str) -> None:
@@ -85,10 +115,10 @@ def ask_to_kill(state: State, event: KillAsked) -> None:
         kill(state, task)
 
 
-def kill(state: State, task: Task) -> None:
+def kill(state: State, task: Task, cause: Status | None = None) -> None:
     """The wish is stored, and repeated whenever the agent registers."""
     if not task.status.state.terminal and not task.kill_requested:
-        task.kill_requested = True
+        task.kill_requested, task.kill_cause = True, cause
         state.emit(Save(task))
         state.emit(Kill(task.agent_id, task.id))
 

@@ -1,7 +1,7 @@
 """What the passing of time does."""
 
 from offerd.core.events import TornDown
-from offerd.core.handlers import agents, frameworks, offers
+from offerd.core.handlers import agents, frameworks, offers, tasks
 from offerd.core.state import State
 
 
@@ -12,6 +12,8 @@ def next_due_ms(state: State) -> int | None:
         offers.next_ripening_ms(state),
         state.filters.deadlines.next_ms,
         state.gate.deadlines.next_ms,
+        state.time_limits.next_ms,
+        state.next_overdue_ms,
         state.absent_agents.next_ms,
         state.absent_frameworks.next_ms,
     )
@@ -22,6 +24,9 @@ def run_due(state: State) -> None:
     now_ms = state.now_ms
     offers.expire(state)
     offers.ripen(state)
+    tasks.enforce_time_limits(state)
+    if state.next_overdue_ms is not None and state.next_overdue_ms <= now_ms:
+        state.demand_changed = True
     if state.cooling and state.cool_until_ms <= now_ms:
         state.gained |= state.cooling
         state.cooling.clear()

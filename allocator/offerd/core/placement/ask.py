@@ -1,35 +1,34 @@
 """The question that placement answers."""
 
-from collections.abc import Hashable
+from __future__ import annotations
+
 from dataclasses import dataclass
 
-from offerd.core.books.parties import Agent, Seat
-from offerd.core.gate.gate import headroom_milli
-from offerd.core.resources import Resources, take
-from offerd.core.state import State
+from offerd.core.books.parties import Seat
+from offerd.core.books.records import Request
+from offerd.core.resources import Quantities, Resources
+from offerd.core.rules import NO_RULES, Rules
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(eq=False, slots=True)
 class Ask:
     """Where can tasks of this shape go, in this role?"""
 
     shape: Resources
     role: str
     seat: Seat | None = None  # None for a hypothetical task.
+    rules: Rules = NO_RULES
+    request: Request | None = None
 
-    def key(self, state: State) -> Hashable:
-        """Asks with one key have one answer, and share a scan."""
-        seat = self.seat
-        return (
-            self.shape,
-            self.role if state.agents.reserved else None,
-            seat if seat and (seat.filtered or seat.yielded) else None,
-        )
+    @staticmethod
+    def of(seat: Seat, request: Request) -> Ask:
+        return Ask(request.shape, request.role, seat, request.rules, request)
 
-    def cut(self, agent: Agent) -> Resources | None:
-        """One task's resources on `agent`, if the books and the gate leave room for it."""
-        for name in agent.withheld:
-            if headroom_milli(agent, name) < self.shape.scalars.get(name, 0):
-                return None
-        free = agent.free.usable_by(self.role) if agent.has_reservations else agent.free
-        return take(free, self.shape)
+    @property
+    def at_once(self) -> int:
+        """How many tasks must be placed for any to start."""
+        return self.rules.gang or 1
+
+    @property
+    def needs_at_once(self) -> Quantities:
+        return {name: milli * self.at_once for name, milli in self.shape.counts.items()}

@@ -1,16 +1,16 @@
-"""Picks agents for one ask, task after task, without a scan for each."""
+"""Picks agents for one query, task after task, without a scan for each."""
 
+from collections import Counter
 from heapq import heapify, heappop, heappush
+from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from offerd.core.books.parties import Agent
-from offerd.core.placement.ask import Ask
 from offerd.core.placement.predicates import capacity, count_fits, rejections
-from offerd.core.placement.scores import Ranking
+from offerd.core.placement.query import Query
+from offerd.core.placement.scores import Ranking, RowIndexes
 from offerd.core.resources import Resources
-from offerd.core.state import State
 
 _FIRST_SHORTLIST = 64
 # Other asks take from the same agents, which outdates their ranks here. Bringing all of those up
@@ -20,43 +20,51 @@ _RECHECKS = 3
 _Entry = tuple[float, int, int]  # Minus the rank, the row, and the table's change count back then.
 
 
+class Pick(NamedTuple):
+    agent: Agent
+    cut: Resources
+
+
 class Candidates:
-    """Valid while agents only lose resources, which holds for one pass of a round."""
+    """Serves the queries of one key, while agents only lose resources, as they do in one pass."""
 
-    def __init__(self, state: State, ask: Ask) -> None:
-        self._state, self._ask = state, ask
-        self._ranking = Ranking(state, ask)
+    def __init__(self, query: Query, rejected: Counter[str] | None) -> None:
+        self._table = query.state.agents
+        self._rejected = rejected
+        self._ranking = Ranking(query)
         self._shortlist = _FIRST_SHORTLIST
-        self._scan()
+        self._scan(query)
 
-    def pick(self, familiar: NDArray[np.intp]) -> tuple[Agent, Resources] | None:
+    def pick(self, query: Query, familiar: RowIndexes) -> Pick | None:
         """The best agent and one task's cut of it. Ties go to the `familiar` rows, in order."""
         # N picks can touch only the best N agents, so a shortlist is exact for that many.
-        while not (self._picks_left and (best := self._best())):
+        while not (self._picks_left and (best := self._best(query))):
             if self._complete:
                 return None
             self._shortlist *= 4
-            self._scan()
+            self._scan(query)
         self._picks_left -= 1
         rank, agent, cut = best
         if familiar.size:
             for slot in familiar[self._ranks[familiar] == rank].tolist():
-                rival = self._state.agents.at(slot)
-                if rival.changed_at <= self._scanned_at and (tied := self._ask.cut(rival)):
-                    return rival, tied
-        return agent, cut
+                rival = self._table.at(slot)
+                if rival.changed_at <= self._scanned_at and (tied := query.cut(rival)):
+                    return Pick(rival, tied)
+        return Pick(agent, cut)
 
-    def _scan(self) -> None:
-        state = self._state
-        fits = count_fits(state, self._ask)
-        rows = np.flatnonzero(capacity(fits))
+    def _scan(self, query: Query) -> None:
+        fits = count_fits(query)
+        counts = capacity(fits)
+        rows = np.flatnonzero(counts)
+        self.at_most = counts.sum().item()  # Tasks, from now on.
         self._complete = rows.size <= self._shortlist
         self._picks_left = -1 if self._complete else self._shortlist
-        self._scanned_at = state.agents.changes
-        self._ranks = np.full(len(state.agents.rows), -np.inf)
+        self._scanned_at = self._table.changes
+        self._ranks = np.full(len(self._table.rows), -np.inf)
         self._heap: list[_Entry] = []
-        for predicate, rejected in rejections(state, fits):
-            state.rejections[predicate.name] += rejected.size
+        if self._rejected is not None:
+            for predicate, rejected in rejections(query, fits):
+                self._rejected[predicate.name] += rejected.size
         if not rows.size:
             return
         self._ranks[rows] = ranks = self._ranking.rank(rows)
@@ -66,13 +74,13 @@ class Candidates:
         self._heap = [(rank, slot, self._scanned_at) for rank, slot in entries]
         heapify(self._heap)
 
-    def _best(self) -> tuple[float, Agent, Resources] | None:
-        heap, table = self._heap, self._state.agents
+    def _best(self, query: Query) -> tuple[float, Agent, Resources] | None:
+        heap, table = self._heap, self._table
         checked: list[tuple[_Entry, Agent, Resources]] = []
         while heap and len(checked) < _RECHECKS and not (checked and checked[0][0] < heap[0]):
             _, slot, ranked_at = entry = heappop(heap)
             agent = table.at(slot)
-            if cut := self._ask.cut(agent):
+            if cut := query.cut(agent):
                 if agent.changed_at > ranked_at:
                     entry = (-float(self._ranking.rank(slot)), slot, table.changes)
                 checked.append((entry, agent, cut))
@@ -83,3 +91,18 @@ class Candidates:
             return None
         entry, agent, cut = checked[0]
         return -entry[0], agent, cut
+
+
+class SpreadCandidates(Candidates):
+    """Each pick lowers the priority of a whole group of agents, which a heap cannot follow."""
+
+    def pick(self, query: Query, familiar: RowIndexes) -> Pick | None:
+        priorities = self._ranking.priorities()
+        while self._ranks[slot := int(np.argmax(self._ranks + priorities))] > -np.inf:
+            agent = self._table.at(slot)
+            cut = query.cut(agent)
+            rank = float(self._ranking.rank(slot)) if cut else -np.inf
+            outdated, self._ranks[slot] = rank < self._ranks[slot], rank
+            if cut and not outdated:
+                return Pick(agent, cut)
+        return None

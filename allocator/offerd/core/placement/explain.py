@@ -1,20 +1,27 @@
 """Says how many tasks fit, and what stops the rest. It is built only when someone asks."""
 
-from collections import defaultdict
-from dataclasses import dataclass
+from collections import Counter, defaultdict
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from offerd.core.books.parties import Agent
+from offerd.core.books.table import Counts
 from offerd.core.placement.ask import Ask
-from offerd.core.placement.predicates import Predicate, capacity, count_fits, rejections
+from offerd.core.placement.bounds import Bound, bounds, fits_by_pool
+from offerd.core.placement.placer import try_placing
+from offerd.core.placement.predicates import capacity, count_fits, rejections
+from offerd.core.placement.predicates.base import Predicate
+from offerd.core.placement.query import Query
 from offerd.core.placement.scores import Ranking
+from offerd.core.placement.standing import Standing, holds_ahead, standing
 from offerd.core.state import State
 
 # However large the cluster, the answer fits on one screen.
 _PLACEMENTS = 5
 _MESSAGES = 3
 _EXAMPLES = 3
+_MOST_TRIED = 2048
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,14 +45,17 @@ class Rejection:
     details: list[Detail]
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Explanation:
-    fits: int
-    agents: int
-    placements: list[Placement]
-    rejections: list[Rejection]
     summary: str
-    advice: list[str]
+    fits: int = 0
+    agents: int = 0
+    placements: list[Placement] = field(default_factory=list)
+    rejections: list[Rejection] = field(default_factory=list)
+    bounds: list[Bound] = field(default_factory=list)  # Those below the sum over agents.
+    fits_by_pool: dict[str, int] = field(default_factory=dict)
+    standing: Standing | None = None
+    advice: list[str] = field(default_factory=list)
 
     @property
     def rejected(self) -> dict[str, int]:
@@ -56,35 +66,80 @@ def explain(state: State, ask: Ask) -> Explanation:
     table = state.agents
     if not table:
         advice = ["Start an agent: `offerd agent --work-dir DIR`."]
-        return Explanation(0, 0, [], [], "no agent is registered", advice)
-    fits = count_fits(state, ask)
+        return Explanation("no agent is registered", advice=advice)
+    state.quota.look_afresh()
+    query = Query(state, ask, holds_ahead(state, ask))
+    fits = count_fits(query)
     counts = capacity(fits)
     rejected = [
         (predicate, [table.at(slot) for slot in rows.tolist()])
-        for predicate, rows in rejections(state, fits)
+        for predicate, rows in rejections(query, fits)
     ]
-    groups = [_group(state, ask, predicate, agents) for predicate, agents in rejected]
-    rows = np.flatnonzero(counts)
+    on_agents = sum(counts.tolist())
+    tighter = sorted((b for b in bounds(query, counts) if b.fits < on_agents), key=lambda b: b.fits)
+    singly, by_pool = _count(query, counts, tighter[0].fits if tighter else on_agents)
+    explanation = Explanation(
+        summary="",
+        fits=singly - singly % ask.at_once,
+        agents=len(table),
+        placements=_best_placements(query, counts),
+        rejections=[_group(query, predicate, agents) for predicate, agents in rejected],
+        bounds=tighter,
+        fits_by_pool=by_pool,
+        standing=standing(state, ask),
+    )
+    explanation.summary = _summarize(query, explanation, singly, int(np.count_nonzero(counts)))
+    if not explanation.fits:
+        advice = [bound.advice for bound in tighter if bound.fits < ask.at_once]
+        advice += [predicate.advice(query, agents) for predicate, agents in rejected]
+        advice = advice if any(advice) else ["Make the gang smaller, or add agents."]
+        explanation.advice = list(dict.fromkeys(filter(None, advice)))
+    return explanation
+
+
+def _count(query: Query, counts: Counts, at_most: int) -> tuple[int, dict[str, int]]:
+    """Where bounds overlap, what fits depends on the order of picks, so they are tried out."""
+    overlapping = query.pooled or query.rules.max_per or query.allowance.unreserved
+    if not overlapping or at_most > _MOST_TRIED:
+        return at_most, fits_by_pool(query, counts)
+    picks = try_placing(query.state, query.ask, query.holds, at_most)
+    pools = Counter(agent.pools[name].name for agent, _ in picks for name in query.pooled)
+    return len(picks), dict(pools)
+
+
+def _summarize(query: Query, explanation: Explanation, singly: int, agents: int) -> str:
+    fits, gang = explanation.fits, query.rules.gang
+    if fits:
+        summary = f"{fits} fit now, on {agents} of {explanation.agents} agents"
+    elif singly:
+        summary = f"only {singly} of the gang's {gang} tasks fit now"
+    else:
+        causes = [f"{each.predicate}: {each.agents}" for each in explanation.rejections]
+        causes += [each.name for each in explanation.bounds[:1]]
+        summary = f"it fits on no agent now ({', '.join(causes)})"
+    hold = query.state.holds.agents
+    if hold and hold.request is query.ask.request:
+        names = sorted(agent.info.name for agent in hold.tasks)
+        more = f" and {len(names) - _EXAMPLES} more" if len(names) > _EXAMPLES else ""
+        summary += f"; room is held for it on {', '.join(names[:_EXAMPLES])}{more}"
+    return summary
+
+
+def _best_placements(query: Query, counts: Counts) -> list[Placement]:
+    rows, ranking = np.flatnonzero(counts), Ranking(query)
     if not rows.size:
-        advice = [predicate.advice(state, ask, agents) for predicate, agents in rejected]
-        causes = ", ".join(f"{group.predicate}: {group.agents}" for group in groups)
-        summary = f"it fits on no agent now ({causes})"
-        return Explanation(0, len(table), [], groups, summary, list(filter(None, advice)))
-    ranking = Ranking(state, ask)
-    best = rows[np.argsort(-ranking.rank(rows), kind="stable")[:_PLACEMENTS]].tolist()
-    placements = [
-        Placement(table.at(slot).info.name, counts[slot].item(), float(ranking.score(slot)))
-        for slot in best
+        return []
+    ranks = ranking.rank(rows) + ranking.priorities()[rows]
+    return [
+        Placement(query.state.agents.at(row).info.name, counts[row].item(), ranking.score(row))
+        for row in rows[np.argsort(-ranks, kind="stable")[:_PLACEMENTS]].tolist()
     ]
-    total = sum(counts.tolist())
-    summary = f"{total} fit now, on {rows.size} of {len(table)} agents"
-    return Explanation(total, len(table), placements, groups, summary, [])
 
 
-def _group(state: State, ask: Ask, predicate: Predicate, agents: list[Agent]) -> Rejection:
+def _group(query: Query, predicate: Predicate, agents: list[Agent]) -> Rejection:
     names = defaultdict(list)
     for agent in agents:
-        names[predicate.why(state, ask, agent)].append(agent.info.name)
+        names[predicate.why(query, agent)].append(agent.info.name)
     commonest = sorted(names, key=lambda message: -len(names[message]))[:_MESSAGES]
     details = [Detail(each, len(names[each]), names[each][:_EXAMPLES]) for each in commonest]
     return Rejection(predicate.name, len(agents), details)

@@ -4,6 +4,8 @@ from offerd.core.resources.amounts import MILLI, describe, format_milli, to_mill
 from offerd.core.resources.cutting import cap, check_shape, take
 from offerd.core.resources.ranges import Ranges
 from offerd.core.resources.text import (
+    format_amounts,
+    parse_amounts,
     parse_attributes,
     parse_entries,
     parse_resources,
@@ -29,7 +31,9 @@ __all__ = [
     "cap",
     "check_shape",
     "describe",
+    "format_amounts",
     "format_milli",
+    "parse_amounts",
     "parse_attributes",
     "parse_entries",
     "parse_resources",

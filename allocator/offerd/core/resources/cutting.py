@@ -39,15 +39,17 @@ def take(available: Resources, shape: Resources) -> Resources | None:
 
 
 def cap(resources: Resources, name: str, most_milli: int) -> Resources:
-    """Return `resources` with at most this much of the scalar `name`."""
-    if resources.quantities.get(name, 0) <= most_milli:
+    """Return `resources` with at most this much of `name`."""
+    if resources.counts.get(name, 0) <= most_milli:
         return resources
-    if most_milli > 0 and resources.scalars.get(name) == resources.quantities[name]:  # Unreserved.
+    if most_milli > 0 and resources.scalars.get(name) == resources.counts[name]:  # Unreserved.
         return Resources(resources.scalars | {name: most_milli}, resources.discrete)
-    others = {key: milli for key, milli in resources.scalars.items() if split_key(key)[0] != name}
-    return Resources(others, resources.discrete) + (
-        _take_amount(resources, name, most_milli) or EMPTY
-    )
+    scalars = {key: each for key, each in resources.scalars.items() if split_key(key)[0] != name}
+    discrete = {key: each for key, each in resources.discrete.items() if split_key(key)[0] != name}
+    if name not in resources.quantities:
+        most_milli -= most_milli % MILLI  # Ports and the like come whole.
+    kept = _take_amount(resources, name, most_milli) if most_milli else None
+    return Resources(scalars, discrete) + (kept or EMPTY)
 
 
 def _take_amount(available: Resources, name: str, milli: int) -> Resources | None:

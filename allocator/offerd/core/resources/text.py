@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from offerd.core.names import DEFAULT_ROLE, check_name
-from offerd.core.resources.amounts import SIZED, to_milli
+from offerd.core.resources.amounts import SIZED, format_milli, to_milli
 from offerd.core.resources.ranges import Ranges
-from offerd.core.resources.vector import Entry, Resources, Value
+from offerd.core.resources.vector import Entry, Quantities, Resources, Value
 from offerd.errors import Invalid
 
 _ENTRY = re.compile(r"([^():]*?)\s*(?:\(([^()]*)\))?\s*:\s*(.*)", re.DOTALL)
@@ -25,6 +25,24 @@ def parse_entries(text: str, default_role: str = DEFAULT_ROLE) -> list[Entry]:
     """Keep entries as they were written, so that `gpus:0` can be told from no mention."""
     read = _json_entries if text.lstrip().startswith(("[", "{")) else _text_entries
     return list(read(text, default_role))
+
+
+def parse_amounts(text: str) -> Quantities:
+    """Read plain amounts, among which zero has a meaning: a limit of `gpus:0` allows none."""
+    entries = parse_entries(text)
+    Resources.of(entries)  # It checks the names.
+    amounts: dict[str, int] = {}
+    for name, value, role in entries:
+        if not isinstance(value, int) or role != DEFAULT_ROLE:
+            raise Invalid(f"give {name} as a plain amount, with no role, ranges or set")
+        if name in amounts:
+            raise Invalid(f"{name} is given twice")
+        amounts[name] = value
+    return amounts
+
+
+def format_amounts(amounts: Quantities) -> str:
+    return ";".join(f"{name}:{format_milli(milli)}" for name, milli in amounts.items())
 
 
 def parse_scalar(name: str, text: str) -> int:

@@ -1,15 +1,16 @@
-"""Offers cut to a request: one task a turn, merged into one offer for each agent."""
+"""Offers cut to a request: one task or one gang a turn, merged into one offer for each agent."""
 
-from collections.abc import Collection, Hashable, Iterator
+from collections.abc import Collection, Hashable, Iterator, Sequence
 
-import numpy as np
-from numpy.typing import NDArray
-
+from offerd.core.books.holds import NO_HOLDS
 from offerd.core.books.parties import Agent, Offer, Seat
 from offerd.core.books.records import Request
 from offerd.core.handlers import offers
 from offerd.core.placement.ask import Ask
-from offerd.core.placement.candidates import Candidates
+from offerd.core.placement.candidates import Pick
+from offerd.core.placement.placer import Placer, try_placing
+from offerd.core.placement.query import Query
+from offerd.core.rounds.holding import hold_for
 from offerd.core.state import State
 
 _FEW_AGENTS = 16  # Checking this many one by one is quicker than a scan.
@@ -19,51 +20,91 @@ class DeclaredOffers:
     """Places waiting requests during one pass."""
 
     def __init__(self, state: State, gained: Collection[Agent]) -> None:
-        self.made: dict[tuple[Request, Agent], Offer] = {}
-        self.stuck: set[Hashable] = set()
+        self.made: list[Offer] = []
+        self.placer = Placer(state, NO_HOLDS, state.rejections)
+        self.stuck: set[Hashable] = set()  # What fits nowhere until some agent gains.
+        self.next_overdue_ms: int | None = None
         self._state = state
         self._gained = gained
-        self._candidates: dict[Hashable, Candidates] = {}
-        self._grants: dict[Seat, Iterator[bool]] = {}
+        self._failed: set[Hashable] = set()
+        self._impossible: set[Hashable] = set()
+        self._merged: dict[tuple[Request, Agent], Offer] = {}
+        self._grants: dict[tuple[Seat, bool], Iterator[bool]] = {}
 
-    def serve(self, seat: Seat) -> bool:
-        """Place one task of the oldest request that fits. One that does not blocks no other."""
-        if seat not in self._grants:
-            self._grants[seat] = self._grant_each(seat)
-        return next(self._grants[seat], False)
+    def serve(self, seat: Seat, only_if_owed: bool) -> bool:
+        """Place one start of the oldest request that fits. One that does not blocks no other."""
+        grants = self._grants.get((seat, only_if_owed))
+        if grants is None:
+            grants = self._grants[seat, only_if_owed] = self._grant_each(seat, only_if_owed)
+        return next(grants, False)
 
-    def _grant_each(self, seat: Seat) -> Iterator[bool]:
-        state, familiar = self._state, None
+    def _grant_each(self, seat: Seat, only_if_owed: bool) -> Iterator[bool]:
+        state = self._state
         for request in seat.waiting:
-            ask = Ask(request.shape, request.role, seat)
-            key = ask.key(state)
-            candidates = self._candidates_for(ask, key)
-            while candidates and request.unplaced:
-                if familiar is None:
-                    familiar = self._familiar(seat)
-                if not (picked := candidates.pick(familiar)):
+            ask = Ask.of(seat, request)
+            while request.unplaced > 0 and not self._is_holding(request):
+                if only_if_owed and not state.quota.is_owed(seat.role, request.shape.counts):
                     break
-                agent, cut = picked
-                if offer := self.made.get((request, agent)):
-                    offers.extend(state, offer, cut)
-                else:
-                    self.made[request, agent] = offers.make(state, seat, agent, cut, request)
+                query, key = self.placer.query(ask)
+                if not (picks := self._pick(query, key)):
+                    self._keep_waiting(query, request, key)
+                    break
+                self._offer(seat, request, picks)
                 yield True
-            if request.unplaced:
-                self.stuck.add(key)
 
-    def _candidates_for(self, ask: Ask, key: Hashable) -> Candidates | None:
-        if key in self.stuck:
-            return None
-        if key not in self._candidates:
-            # What fitted nowhere last time can only fit where something has changed.
-            was_stuck = key in self._state.stuck and len(self._gained) <= _FEW_AGENTS
-            if was_stuck and not any(map(ask.cut, self._gained)):
-                return None
-            self._candidates[key] = Candidates(self._state, ask)
-        return self._candidates[key]
+    def _is_holding(self, request: Request) -> bool:
+        """It has failed in this pass already, and its own hold must not be held against it."""
+        hold = self.placer.holds.agents
+        return hold is not None and hold.request is request
 
-    def _familiar(self, seat: Seat) -> NDArray[np.intp]:
-        """Where the framework launched lately, and may have left warm caches."""
-        agents = self._state.used.used_by(seat.framework, self._state.now_ms)
-        return np.array([agent.slot for agent in agents if agent.connected], np.intp)
+    def _pick(self, query: Query, key: Hashable) -> Sequence[Pick]:
+        tasks = query.ask.at_once
+        if (key, tasks) in self._failed or query.is_barred:
+            return ()
+        picks: Sequence[Pick] = ()
+        if self._may_fit(query, key):
+            if not query.rules.gang:
+                picks = [picked] if (picked := self.placer.pick(query, key)) else ()
+            elif self.placer.candidates(query, key).at_most >= tasks:
+                picks = try_placing(self._state, query.ask, query.holds, tasks)
+        if len(picks) == tasks:
+            return picks
+        if tasks == 1 or not query.allowance.unreserved:  # Else it may be this role's failure only.
+            self._failed.add((key, tasks))
+            if query.is_local:
+                self.stuck.add((key, tasks))
+        return ()
+
+    def _may_fit(self, query: Query, key: Hashable) -> bool:
+        """What fitted nowhere last time can only fit where something has changed."""
+        if self.placer.has_scanned(key) or len(self._gained) > _FEW_AGENTS:
+            return True
+        was_stuck = (key, query.ask.at_once) in self._state.stuck
+        return not was_stuck or any(map(query.cut, self._gained))
+
+    def _offer(self, seat: Seat, request: Request, picks: Sequence[Pick]) -> None:
+        state = self._state
+        merged = {} if request.rules.gang else self._merged
+        for agent, cut in picks:
+            if offer := merged.get((request, agent)):
+                offers.extend(state, offer, cut)
+            else:
+                merged[request, agent] = offer = offers.make(state, seat, agent, cut, request)
+                self.made.append(offer)
+        if request.rules.gang:
+            offers.bind_into_gang(list(merged.values()))
+        request.waiting_since_ms = state.now_ms
+
+    def _keep_waiting(self, query: Query, request: Request, key: Hashable) -> None:
+        state, ask = self._state, query.ask
+        overdue_ms = request.waiting_since_ms + state.settings.patience_ms
+        if overdue_ms > state.now_ms:
+            self.next_overdue_ms = min(overdue_ms, self.next_overdue_ms or overdue_ms)
+        elif (
+            not query.limit_hold and (kind := (key, ask.role, ask.at_once)) not in self._impossible
+        ):
+            holds = hold_for(state, ask, self.placer.holds)
+            if holds is None:
+                self._impossible.add(kind)
+            else:
+                self.placer.holds = holds

@@ -35,20 +35,26 @@ def run_round(state: State) -> list[Offer]:
 
 def _run_pass(state: State, gained: dict[Agent, None]) -> list[Offer]:
     open_agents = []
-    for agent in gained:
+    for agent in dict.fromkeys(state.held_back) | gained if state.held_back else gained:
         if agent.filters:
             state.filters.refresh(agent)
-        if agent.connected and agent not in state.cooling:
+        if agent.connected and not agent.drain and agent not in state.cooling:
             open_agents.append(agent)
     classic, declared = ClassicOffers(state, open_agents), DeclaredOffers(state, gained)
     if open_agents or state.waiting_seats:
-        _take_turns(state, classic, declared)
-    state.stuck = declared.stuck
+        state.quota.look_afresh()
+        # Headroom keeps an amount for a guarantee, but only going first gets it in one piece.
+        if any(state.quota.claimed.values()):
+            _take_turns(state, classic, declared, only_if_owed=True)
+        _take_turns(state, classic, declared, only_if_owed=False)
+    state.stuck, state.holds = declared.stuck, declared.placer.holds
+    state.next_overdue_ms = declared.next_overdue_ms
+    state.held_back = [agent for agent in open_agents if agent.free] if classic.held_back else []
 
-    for offer in declared.made.values():
+    for offer in declared.made:
         assert offer.request
         offers.queue(state, offer.seat, offer.request)
-    made = [*classic.made, *declared.made.values()]
+    made = [*classic.made, *declared.made]
     for offer in made:
         agent = offer.agent
         state.offered.record(offer.seat.framework, agent, offer.resources.quantities, state.now_ms)
@@ -58,11 +64,16 @@ def _run_pass(state: State, gained: dict[Agent, None]) -> list[Offer]:
     return made
 
 
-def _take_turns(state: State, classic: ClassicOffers, declared: DeclaredOffers) -> None:
+def _take_turns(
+    state: State, classic: ClassicOffers, declared: DeclaredOffers, only_if_owed: bool
+) -> None:
     done: Counter[Node[Seat]] = Counter()
     for seat in state.sorter.turns(done):
-        kind = declared if seat.framework.info.declares_requests else classic
-        if not kind.serve(seat):
+        if seat.framework.info.declares_requests:
+            served = declared.serve(seat, only_if_owed)
+        else:
+            served = classic.serve(seat, declared.placer.holds, only_if_owed)
+        if not served:
             assert seat.node.parent
             done[seat.node.parent] += 1
 

@@ -1,14 +1,19 @@
 """A request that fits nowhere takes back classic offers that have been held for a while."""
 
-from collections.abc import Collection, Container, Hashable
+from collections.abc import Collection, Container, Hashable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 
+from offerd.core.books.holds import Holds
 from offerd.core.books.parties import Agent, Offer
+from offerd.core.books.records import Request
 from offerd.core.handlers import offers
 from offerd.core.placement.ask import Ask
-from offerd.core.placement.predicates import capacity, count_fits
-from offerd.core.resources import EMPTY
+from offerd.core.placement.placer import try_placing
+from offerd.core.placement.query import Query
 from offerd.core.state import State
+
+_MOST_TASKS = 2048  # For one request at a time. A further pass makes room for more.
 
 
 def take_back(state: State, changed: Collection[Agent], long_stuck: Container[Hashable]) -> None:
@@ -18,45 +23,45 @@ def take_back(state: State, changed: Collection[Agent], long_stuck: Container[Ha
     """
     if not state.waiting_seats or len(state.offers) == len(state.young_offers):
         return
-    holding = {offer.agent: None for offer in state.offers.values() if _is_ripe(state, offer)}
-    lately = [agent for agent in changed if agent in holding]
-    tried = set()
-    for seat in state.sorter.order() if holding else ():
+    ripe = [offer for offer in state.offers.values() if _is_ripe(state, offer)]
+    lately = [offer for offer in ripe if offer.agent in changed]
+    tried: set[Hashable] = set()
+    ahead: set[Request] = set()
+    for seat in state.sorter.order() if ripe else ():
         for request in seat.waiting:
-            ask = Ask(request.shape, request.role, seat)
-            if (key := ask.key(state)) not in tried:
-                tried.add(key)
-                if _make_room(
-                    state, ask, request.unplaced, lately if key in long_stuck else holding
-                ):
+            ask, holds = Ask.of(seat, request), state.holds.of(ahead)
+            ahead.add(request)
+            key = Query(state, ask, holds).key, ask.at_once
+            if (key, ask.role) not in tried:
+                tried.add((key, ask.role))
+                known = key in long_stuck and not request.rules.gang
+                if _make_room(state, ask, holds, request.unplaced, lately if known else ripe):
                     return
 
 
-def _make_room(state: State, ask: Ask, wanted: int, agents: Collection[Agent]) -> bool:
-    if not agents:
+def _make_room(state: State, ask: Ask, holds: Holds, wanted: int, ripe: list[Offer]) -> bool:
+    if not ripe:
         return False
-    allowed = capacity([fit for fit in count_fits(state, ask) if not fit[0].by_amount])
-    room = 0
-    for agent in agents:
-        if room < wanted and allowed[agent.slot]:
-            ripe = [offer for offer in agent.offers.values() if _is_ripe(state, offer)]
-            if fitting := _fits_after(ask, agent, ripe, wanted - room):
-                room += fitting
-                state.cool(agent)  # Or another classic offer could come before the request.
-                for offer in ripe:
-                    reason = "a declared request needs it"
-                    offers.take_back(state, offer, reason, offers.Outcome.RESCINDED)
-    return room > 0
+    packed = replace(ask, rules=replace(ask.rules, scorer="pack"))  # On as few agents as may be.
+    with _as_if_returned(state, ripe):
+        picks = try_placing(state, packed, holds, ask.rules.gang or min(wanted, _MOST_TASKS))
+    if len(picks) < ask.at_once:
+        return False
+    agents = {picked.agent for picked in picks}
+    # Where none of them is in the way, it is the quota that they use up.
+    for offer in [offer for offer in ripe if offer.agent in agents] or ripe[:1]:
+        state.cool(offer.agent)  # Or another classic offer could come before the request.
+        offers.take_back(state, offer, "a declared request needs it", offers.Outcome.RESCINDED)
+    return True
 
 
-def _fits_after(ask: Ask, agent: Agent, returned: list[Offer], most: int) -> int:
-    """How many tasks would fit, up to `most`, were the offers returned."""
-    trial = replace(agent, free=agent.free + sum((each.resources for each in returned), EMPTY))
-    fits = 0
-    while fits < most and (cut := ask.cut(trial)):
-        trial.free -= cut
-        fits += 1
-    return fits
+@contextmanager
+def _as_if_returned(state: State, ripe: list[Offer]) -> Iterator[None]:
+    for offer in ripe:
+        state.give_back(offer.agent, offer.seat.role, offer.resources)
+    yield
+    for offer in ripe:
+        state.set_aside(offer.agent, offer.seat.role, offer.resources)
 
 
 def _is_ripe(state: State, offer: Offer) -> bool:

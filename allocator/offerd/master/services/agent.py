@@ -6,7 +6,7 @@ from functools import partial
 from offerd import wire
 from offerd.core import events
 from offerd.core.books.records import AgentInfo
-from offerd.core.gate.load import GATED, Summary
+from offerd.core.gate.load import GATED, Contention, Summary
 from offerd.core.status import Reason, TaskState
 from offerd.errors import Invalid
 from offerd.master.output import OutputRelay
@@ -60,7 +60,7 @@ class AgentService(agent_pb2_grpc.AgentServiceServicer):
             self._time_launch(event)
             self._shell.apply(event)
         if message.HasField("load"):
-            self._shell.apply(events.LoadReported(agent_id, _decode_load(message.load)))
+            self._shell.apply(_decode_load(agent_id, message.load))
         for chunk in message.output:
             self._relay.receive(agent_id, chunk)
 
@@ -84,7 +84,7 @@ def _decode_info(message: agent_pb2.Register) -> AgentInfo:
     )
 
 
-def _decode_load(report: agent_pb2.LoadReport) -> dict[str, Summary]:
+def _decode_load(agent_id: str, report: agent_pb2.LoadReport) -> events.LoadReported:
     summaries = {}
     for name in GATED:
         if report.HasField(name):
@@ -93,4 +93,6 @@ def _decode_load(report: agent_pb2.LoadReport) -> dict[str, Summary]:
             summaries[name] = Summary(
                 each.capacity, each.mean, each.deviation, each.forecast, by_task
             )
-    return summaries
+    known = {field.name: value for field, value in report.contention.ListFields()}
+    contention = Contention(**known) if known else None
+    return events.LoadReported(agent_id, summaries, contention, report.busy_gpus)

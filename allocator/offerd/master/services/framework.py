@@ -7,7 +7,8 @@ from functools import partial
 from offerd import wire
 from offerd.core import events
 from offerd.core.books.records import DEFAULT_FAILOVER_MS, FrameworkInfo
-from offerd.core.fields import MAX_DURATION_MS, parse_duration
+from offerd.core.constraints import MAX_CONSTRAINTS, OfferConstraints, parse_constraints
+from offerd.core.durations import MAX_DURATION_MS, parse_duration
 from offerd.core.names import DEFAULT_ROLE
 from offerd.core.resources import MILLI, Entry, Resources, to_milli
 from offerd.errors import Invalid, StaleOffer
@@ -88,15 +89,26 @@ def _decode_info(framework_id: str, hello: framework_pb2.Hello) -> FrameworkInfo
         amounts = hello.minimum_offer.any_of.items()
         minimum = Resources.of(Entry(name, to_milli(name, amount)) for name, amount in amounts)
     has_failover = hello.HasField("failover_seconds")
+    roles = tuple(dict.fromkeys(hello.roles)) or (DEFAULT_ROLE,)
     return FrameworkInfo(
         id=framework_id,
         name=hello.name,
-        roles=tuple(dict.fromkeys(hello.roles)) or (DEFAULT_ROLE,),
+        roles=roles,
         weight_milli=to_milli("weight", hello.weight) if hello.HasField("weight") else MILLI,
         failover_ms=parse_duration(hello.failover_seconds) if has_failover else DEFAULT_FAILOVER_MS,
         minimum_offer=minimum,
         declares_requests=hello.declares_requests,
+        offer_constraints={
+            each.role or roles[0]: _decode_constraints(each) for each in hello.offer_constraints
+        },
     )
+
+
+def _decode_constraints(message: framework_pb2.ConstrainOffers) -> OfferConstraints:
+    if len(message.any_of) > MAX_CONSTRAINTS:
+        raise Invalid(f"there are {len(message.any_of)} groups; the limit is {MAX_CONSTRAINTS}")
+    groups = tuple(parse_constraints(group.all_of) for group in message.any_of)
+    return OfferConstraints(groups, *map(parse_constraints, (message.prefer, message.avoid)))
 
 
 def _decode_call(framework_id: str, call: framework_pb2.Call) -> events.Event:
@@ -110,8 +122,13 @@ def _decode_call(framework_id: str, call: framework_pb2.Call) -> events.Event:
             return events.Acknowledged(framework_id, call.acknowledge.task_ids)
         case "set_request":
             wish = call.set_request
-            shape = wire.decode_resources(wish.resources)
-            return events.RequestSet(framework_id, wish.request_id, shape, wish.total, wish.role)
+            shape, rules = wire.decode_resources(wish.resources), wire.decode_rules(wish.rules)
+            return events.RequestSet(
+                framework_id, wish.request_id, shape, wish.total, wish.role, rules
+            )
+        case "constrain_offers":
+            constraints = _decode_constraints(call.constrain_offers)
+            return events.OffersConstrained(framework_id, constraints, call.constrain_offers.role)
         case "decline":
             decline = call.decline
             seconds = decline.refuse_seconds if decline.HasField("refuse_seconds") else -1
@@ -132,8 +149,16 @@ def _decode_call(framework_id: str, call: framework_pb2.Call) -> events.Event:
 
 
 def _decode_spec(spec: framework_pb2.TaskSpec) -> events.TaskSpec:
+    limit_ms = None
+    if spec.HasField("time_limit_seconds") and not (
+        limit_ms := parse_duration(spec.time_limit_seconds)
+    ):
+        raise Invalid("a time limit must be more than zero")
     return events.TaskSpec(
-        spec.task_id, wire.decode_command(spec.command), wire.decode_resources(spec.resources)
+        spec.task_id,
+        wire.decode_command(spec.command),
+        wire.decode_resources(spec.resources),
+        limit_ms,
     )
 
 

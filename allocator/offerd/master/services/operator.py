@@ -12,15 +12,13 @@ from offerd.core import events
 from offerd.core.books.parties import Framework
 from offerd.core.books.records import Job, Task
 from offerd.core.handlers.jobs import JOB_ID_DIGITS, runner_id
-from offerd.core.names import DEFAULT_ROLE, MAX_NAME_LENGTH, check_role
-from offerd.core.placement.ask import Ask
-from offerd.core.resources import check_shape
+from offerd.core.names import DEFAULT_ROLE, MAX_NAME_LENGTH
 from offerd.errors import Invalid
-from offerd.master.lookup import Subject, Unplaced, find, find_work, id_of
+from offerd.master.lookup import Subject, Unplaced, find, find_agent, find_work, id_of
 from offerd.master.output import OutputRelay
 from offerd.master.services.guard import Context, rpc
 from offerd.master.shell import Shell
-from offerd.master.views import explanation, parties, relations, work
+from offerd.master.views import explanation, parties, relations, roles, work
 from offerd.v1 import operator_pb2 as api
 from offerd.v1 import operator_pb2_grpc
 from offerd.version import VERSION
@@ -56,6 +54,7 @@ class OperatorService(operator_pb2_grpc.OperatorServiceServicer):
             shape=wire.decode_resources(request.resources),
             command=command,
             count=request.count if request.HasField("count") else 1,
+            rules=wire.decode_rules(request.rules),
         )
         self._shell.apply(events.JobSubmitted(job))
         await self._shell.committed()
@@ -104,7 +103,11 @@ class OperatorService(operator_pb2_grpc.OperatorServiceServicer):
             case Unplaced(job):
                 stopped = self._kill(job)
             case Framework() if subject.info.runs_jobs:
-                jobs = [j for j in shell.state.jobs.values() if runner_id(j) == subject.info.id]
+                jobs = [
+                    j
+                    for j in shell.state.jobs.values()
+                    if runner_id(j.user, j.role) == subject.info.id
+                ]
                 stopped = sum(self._kill(job) for job in jobs if job.ended_ms is None)
             case Framework():
                 stopped = sum(not task.status.state.terminal for task in subject.tasks.values())
@@ -156,8 +159,45 @@ class OperatorService(operator_pb2_grpc.OperatorServiceServicer):
         state = self._shell.state
         if request.id:
             return explanation.explain_subject(state, find(state, request.id))
-        shape = check_shape(wire.decode_resources(request.resources))
-        return explanation.explain_ask(state, Ask(shape, check_role(request.role or DEFAULT_ROLE)))
+        return explanation.explain_hypothetical(state, request)
+
+    @rpc
+    async def ListRoles(self, _: api.ListRolesRequest, __: Context) -> api.ListRolesResponse:
+        await self._shell.committed()
+        return api.ListRolesResponse(roles=roles.list_roles(self._shell.state))
+
+    @rpc
+    async def SetRole(self, request: api.SetRoleRequest, _: Context) -> api.SetRoleResponse:
+        shell = self._shell
+        role = roles.changed_settings(shell.state, request)
+        shell.apply(events.RoleSet(role))
+        await shell.committed()
+        log.info("role set", extra={"role": role.model_dump(exclude_defaults=True)})
+        return api.SetRoleResponse(
+            role=roles.describe_roles(shell.state, [role.name])[0],
+            warnings=roles.warnings(shell.state, role),
+        )
+
+    @rpc
+    async def ListPools(self, _: api.ListPoolsRequest, __: Context) -> api.ListPoolsResponse:
+        await self._shell.committed()
+        return api.ListPoolsResponse(pools=parties.describe_pools(self._shell.state))
+
+    @rpc
+    async def Drain(self, request: api.DrainRequest, _: Context) -> api.DrainResponse:
+        agent = find_agent(self._shell.state, request.agent)
+        self._shell.apply(events.Drained(agent.info.id, request.reason))
+        await self._shell.committed()
+        log.info("agent drained", extra={"agent": agent.info.name, "reason": request.reason})
+        return api.DrainResponse(tasks=len(agent.tasks))
+
+    @rpc
+    async def Undrain(self, request: api.UndrainRequest, _: Context) -> api.UndrainResponse:
+        agent = find_agent(self._shell.state, request.agent)
+        self._shell.apply(events.Undrained(agent.info.id))
+        await self._shell.committed()
+        log.info("agent undrained", extra={"agent": agent.info.name})
+        return api.UndrainResponse()
 
 
 def _record_id(subject: Job | Task | Unplaced) -> str:

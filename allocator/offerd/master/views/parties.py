@@ -1,7 +1,8 @@
-"""Agents and frameworks."""
+"""Agents, pools and frameworks."""
 
 from offerd import wire
 from offerd.core.books.parties import Agent, Seat
+from offerd.core.books.table import own_part
 from offerd.core.gate.gate import headroom_milli
 from offerd.core.gate.load import GATED
 from offerd.core.resources import EMPTY, MILLI, Quantities
@@ -11,7 +12,7 @@ from offerd.v1 import operator_pb2
 
 def describe_agent(state: State, agent: Agent) -> operator_pb2.Agent:
     info, reported_ms = agent.info, agent.reported_ms
-    offered = sum((offer.resources for offer in agent.offers.values()), EMPTY)
+    offered = sum((own_part(agent, offer.resources) for offer in agent.offers.values()), EMPTY)
     load = {
         name: operator_pb2.AgentLoad(
             capacity=estimate.capacity,
@@ -36,6 +37,8 @@ def describe_agent(state: State, agent: Agent) -> operator_pb2.Agent:
         load_state="fresh" if load else "stale" if agent.load else "unknown",
         report_age_seconds=None if reported_ms is None else (state.now_ms - reported_ms) / 1000,
         load=load,
+        busy_gpus=agent.busy_gpus,
+        drain_reason=agent.drain.reason if agent.drain else "",
     )
 
 
@@ -59,6 +62,20 @@ def describe_seat(state: State, seat: Seat) -> operator_pb2.Framework:
         running=sum(not task.status.state.terminal for task in tasks),
         pending=seat.pending,
     )
+
+
+def describe_pools(state: State) -> list[operator_pb2.Pool]:
+    table = state.agents
+    return [
+        operator_pb2.Pool(
+            name=pool.name,
+            resource=pool.resource,
+            size=pool.size / MILLI,
+            used=pool.used / MILLI,
+            agents=int((table.pool_index.of(pool.resource) == pool.index).sum()),
+        )
+        for pool in table.pools.all
+    ]
 
 
 def amounts(quantities: Quantities) -> dict[str, float]:

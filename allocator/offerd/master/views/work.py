@@ -31,7 +31,7 @@ def list_tasks(state: State, subject: Subject | None) -> Listing:
     tasks, jobs = list(state.tasks.values()), list(state.jobs.values())
     if isinstance(subject, Framework):
         tasks = [task for task in tasks if task.framework_id == subject.info.id]
-        jobs = [job for job in jobs if runner_id(job) == subject.info.id]
+        jobs = [job for job in jobs if runner_id(job.user, job.role) == subject.info.id]
     live = [task for task in tasks if task.ended_ms is None]
     ended = sorted((t for t in tasks if t.ended_ms is not None), key=lambda t: -(t.ended_ms or 0))
     waiting = [_unplaced(job, job.launched) for job in jobs if job.pending]
@@ -67,6 +67,8 @@ def describe_task(state: State, task: Task | Unplaced) -> operator_pb2.Task:
         resources=wire.encode_resources(task.resources),
         launched_at=task.launched_ms / 1000,
         ended_at=None if task.ended_ms is None else task.ended_ms / 1000,
+        hostname=task.hostname,
+        deadline_at=task.deadline_ms and task.deadline_ms / 1000,
     )
 
 

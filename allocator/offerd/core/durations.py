@@ -1,0 +1,32 @@
+"""Durations as people write them."""
+
+import re
+
+from offerd.errors import Invalid
+
+DAY_MS = 86_400_000
+MAX_DURATION_MS = 3650 * DAY_MS
+
+_DURATION = re.compile(r"\s*(\d+\.?\d*|\.\d+)\s*(ms|s|m|min|h|d|)\s*", re.IGNORECASE)
+_UNIT_MS = {"ms": 1, "": 1000, "s": 1000, "m": 60_000, "min": 60_000, "h": 3_600_000, "d": DAY_MS}
+
+
+def parse_duration(value: object) -> int:
+    """Return the milliseconds in a number of seconds, or in text such as "15m"."""
+    if isinstance(value, int | float) and not isinstance(value, bool):
+        milliseconds = value * 1000
+    elif isinstance(value, str) and (match := _DURATION.fullmatch(value)):
+        milliseconds = float(match[1]) * _UNIT_MS[match[2].lower()]
+    else:
+        raise Invalid(f"{value!r} is not a duration: give seconds, or '90s', '15m', '2h' or '7d'")
+    if not 0 <= milliseconds <= MAX_DURATION_MS:
+        raise Invalid(f"a duration must be from 0 to ten years, not {value!r}")
+    return round(milliseconds)
+
+
+def format_duration(milliseconds: int) -> str:
+    """Spell it in the largest unit that keeps it whole."""
+    for unit in ("d", "h", "m"):
+        if milliseconds and not milliseconds % _UNIT_MS[unit]:
+            return f"{milliseconds // _UNIT_MS[unit]}{unit}"
+    return f"{milliseconds / 1000:.10g}s"

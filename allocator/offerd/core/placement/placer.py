@@ -1,0 +1,71 @@
+"""Picks agents for any number of asks, during one pass or one trial."""
+
+from collections import Counter
+from collections.abc import Hashable
+
+import numpy as np
+
+from offerd.core.books.holds import Holds
+from offerd.core.books.parties import Agent, Seat
+from offerd.core.placement.ask import Ask
+from offerd.core.placement.candidates import Candidates, Pick, SpreadCandidates
+from offerd.core.placement.query import Query
+from offerd.core.placement.scores import RowIndexes
+from offerd.core.state import State
+
+
+class Placer:
+    def __init__(self, state: State, holds: Holds, rejections: Counter[str] | None = None) -> None:
+        self.holds = holds
+        self._state = state
+        self._rejections = rejections
+        self._queries: dict[Ask, tuple[Query, Hashable]] = {}
+        self._candidates: dict[Hashable, Candidates] = {}
+        self._familiar: dict[Seat | None, RowIndexes] = {None: np.zeros(0, np.intp)}
+
+    def query(self, ask: Ask) -> tuple[Query, Hashable]:
+        """The ask as things stand, and its key."""
+        known = self._queries.get(ask)
+        if not known or known[0].holds is not self.holds or self._state.quota.roles.has_quota:
+            query = Query(self._state, ask, self.holds, known[0].tally if known else None)
+            known = self._queries[ask] = query, query.key
+        return known
+
+    def has_scanned(self, key: Hashable) -> bool:
+        return key in self._candidates
+
+    def candidates(self, query: Query, key: Hashable) -> Candidates:
+        if key not in self._candidates:
+            kind = SpreadCandidates if query.rules.spread else Candidates
+            self._candidates[key] = kind(query, self._rejections)
+        return self._candidates[key]
+
+    def pick(self, query: Query, key: Hashable) -> Pick | None:
+        """Choose for one task, which the caller must book before it picks again."""
+        picked = self.candidates(query, key).pick(query, self._familiar_rows(query.seat))
+        if picked and query.tally:
+            query.tally.add(picked.agent)
+        return picked
+
+    def _familiar_rows(self, seat: Seat | None) -> RowIndexes:
+        """Where the framework launched lately, and may have left warm caches."""
+        if seat and seat not in self._familiar:
+            agents: list[Agent] = self._state.used.used_by(seat.framework, self._state.now_ms)
+            self._familiar[seat] = np.array([a.slot for a in agents if a.connected], np.intp)
+        return self._familiar[seat]
+
+
+def try_placing(state: State, ask: Ask, holds: Holds, most: int) -> list[Pick]:
+    """Where up to `most` tasks would go, one after the other. The books are left as they were."""
+    placer = Placer(state, holds)
+    picks: list[Pick] = []
+    singly = Ask(ask.shape, ask.role, ask.seat, ask.rules.one_by_one, ask.request)
+    while len(picks) < most:
+        query, key = placer.query(singly)
+        if query.is_barred or not (picked := placer.pick(query, key)):
+            break
+        state.set_aside(picked.agent, ask.role, picked.cut)
+        picks.append(picked)
+    for agent, cut in picks:
+        state.give_back(agent, ask.role, cut)
+    return picks

@@ -1,0 +1,59 @@
+"""Each predicate counts how many tasks fit on every agent, and can say why none does."""
+
+from collections.abc import Iterator, Sequence
+from functools import reduce
+
+import numpy as np
+from numpy.typing import NDArray
+
+from offerd.core.books.attributes import Mask
+from offerd.core.books.table import Counts
+from offerd.core.placement.predicates import fitness, load, promises, room
+from offerd.core.placement.predicates.base import Predicate
+from offerd.core.placement.query import Query
+
+Fits = Sequence[tuple[Predicate, Counts]]
+
+# An agent is rejected by the first that gives it zero, so the most lasting causes come first.
+PREDICATES: tuple[Predicate, ...] = (
+    fitness.Connected(),
+    fitness.NotDraining(),
+    fitness.MeetsConstraints(),
+    room.EnoughResources(),
+    fitness.NotFiltered(),
+    room.PortsFree(),
+    room.NotOnOffer(),
+    room.NotReserved(),
+    room.PoolHasEnough(),
+    fitness.NotTooMany(),
+    fitness.HasTurn(),
+    load.GpusNotInUse(),
+    load.WithinRisk(),
+    promises.WithinQuota(),
+    promises.NotHeld(),
+)
+_LASTING = tuple(predicate for predicate in PREDICATES if not predicate.by_amount)
+
+
+def count_fits(query: Query, predicates: Sequence[Predicate] = PREDICATES) -> Fits:
+    opinions = ((predicate, predicate.count(query)) for predicate in predicates)
+    return [(predicate, counts) for predicate, counts in opinions if counts is not None]
+
+
+def capacity(fits: Fits) -> Counts:
+    return reduce(np.minimum, (counts for _, counts in fits))
+
+
+def eligible(query: Query) -> Mask:
+    """The agents where only room can be lacking."""
+    return capacity(count_fits(query, _LASTING)) > 0
+
+
+def rejections(query: Query, fits: Fits) -> Iterator[tuple[Predicate, NDArray[np.intp]]]:
+    """Each predicate that is the first to reject some agents, with their rows."""
+    remaining = query.state.agents.flags.of("present")
+    for predicate, counts in fits:
+        rejected = remaining & (counts == 0)
+        if rejected.any():
+            yield predicate, np.flatnonzero(rejected)
+            remaining = remaining & ~rejected

@@ -1,0 +1,135 @@
+"""Is the agent one that the task may use at all?"""
+
+from collections.abc import Collection, Sequence
+
+import numpy as np
+
+from offerd.core.books.parties import Agent
+from offerd.core.books.table import Counts
+from offerd.core.constraints import HOST, Constraint
+from offerd.core.placement.predicates.base import Predicate, any_number, least, only
+from offerd.core.placement.query import Query
+from offerd.errors import suggest
+
+
+class Connected(Predicate):
+    name = "disconnected"
+
+    def count(self, query: Query) -> Counts:
+        return only(query.state.agents.flags.of("connected"))
+
+    def why(self, query: Query, agent: Agent) -> str:
+        return "not connected to the master"
+
+    def advice(self, query: Query, agents: Sequence[Agent]) -> str:
+        return "Start the disconnected agents again, or check their link to the master."
+
+
+class NotDraining(Predicate):
+    name = "drain"
+
+    def count(self, query: Query) -> Counts | None:
+        draining = query.state.agents.flags.get("draining")
+        return None if draining is None else only(~draining)
+
+    def why(self, query: Query, agent: Agent) -> str:
+        return (
+            f"draining: {agent.drain.reason}" if agent.drain and agent.drain.reason else "draining"
+        )
+
+    def advice(self, query: Query, agents: Sequence[Agent]) -> str:
+        return "Return a drained agent to service with `offerd undrain`."
+
+
+class MeetsConstraints(Predicate):
+    name = "constraints"
+
+    def count(self, query: Query) -> Counts | None:
+        groups = self._groups(query)
+        return only(query.state.agents.attributes.meeting_any(groups)) if groups else None
+
+    def why(self, query: Query, agent: Agent) -> str:
+        unmet = self._unmet(query, agent)
+        value = agent.attribute(unmet.attribute)
+        if unmet.attribute == HOST:
+            return f"the task needs {unmet}"
+        has = f"no {unmet.attribute}" if value is None else f"{unmet.attribute}={value}"
+        return f"has {has}, and the task needs {unmet}"
+
+    def advice(self, query: Query, agents: Sequence[Agent]) -> str:
+        unmet, table = self._unmet(query, agents[0]), query.state.agents
+        if (table.attributes.meeting(unmet) & table.flags.of("present")).any():
+            return f"Relax {unmet}, or make it a preference."
+        values = sorted(filter(None, table.attributes.grouping(unmet.attribute).values))
+        if not values:
+            known = {HOST, *(name for agent in table for name in agent.info.attributes)}
+            hint = suggest(unmet.attribute, known) or "."
+            return f"No agent has the attribute {unmet.attribute}{hint}"
+        listed = ", ".join(values[:8]) + (", ..." if len(values) > 8 else "")
+        return f"No agent meets {unmet}: the values of {unmet.attribute} are {listed}."
+
+    def _groups(self, query: Query) -> Sequence[Sequence[Constraint]]:
+        if query.rules.require:
+            return [query.rules.require]
+        classic = query.seat and not query.seat.framework.info.declares_requests
+        return query.seat.offer_constraints.any_of if query.seat and classic else ()
+
+    def _unmet(self, query: Query, agent: Agent) -> Constraint:
+        first = self._groups(query)[0]
+        return next(each for each in first if not each.holds_for(agent.attribute(each.attribute)))
+
+
+class NotTooMany(Predicate):
+    name = "max_per"
+    by_amount = True
+
+    def count(self, query: Query) -> Counts | None:
+        tally, most_per = query.tally, query.rules.max_per
+        if tally is None:
+            return None
+        return least([np.maximum(most - tally.by_row(each), 0) for each, most in most_per])
+
+    def why(self, query: Query, agent: Agent) -> str:
+        assert query.tally
+        beside = query.tally.beside
+        attribute, most = next(
+            pair for pair in query.rules.max_per if beside(pair[0], agent) >= pair[1]
+        )
+        return f"its {attribute} already has {most} of these tasks, which is the most allowed"
+
+    def advice(self, query: Query, agents: Sequence[Agent]) -> str:
+        return "Wait for the request's own tasks to end, or allow more of them side by side."
+
+
+class NotFiltered(Predicate):
+    name = "filter"
+
+    def count(self, query: Query) -> Counts | None:
+        return _all_but(query, query.seat.filtered) if query.seat else None
+
+    def why(self, query: Query, agent: Agent) -> str:
+        return "the framework declined it with a filter"
+
+    def advice(self, query: Query, agents: Sequence[Agent]) -> str:
+        return "Revive the framework to clear its filters."
+
+
+class HasTurn(Predicate):
+    name = "turn"
+
+    def count(self, query: Query) -> Counts | None:
+        return _all_but(query, query.seat.yielded) if query.seat else None
+
+    def why(self, query: Query, agent: Agent) -> str:
+        return "the framework left its last offer unused, so others go first"
+
+    def advice(self, query: Query, agents: Sequence[Agent]) -> str:
+        return "Launch on offers, and promptly."
+
+
+def _all_but(query: Query, agents: Collection[Agent]) -> Counts | None:
+    if not agents:
+        return None
+    counts = any_number(query)
+    counts[[agent.slot for agent in agents]] = 0
+    return counts

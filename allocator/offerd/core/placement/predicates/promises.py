@@ -1,0 +1,120 @@
+"""Is the room promised to someone else?"""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from offerd.core.books.holds import AgentHold, LimitHold
+from offerd.core.books.parties import Agent
+from offerd.core.books.table import Counts
+from offerd.core.durations import format_duration
+from offerd.core.placement.predicates.base import ANY_NUMBER, Predicate, any_number, least
+from offerd.core.placement.query import Query
+from offerd.core.resources import describe
+
+_MOST_NAMED = 3
+
+
+class WithinQuota(Predicate):
+    name = "quota"
+    by_amount = True
+
+    def count(self, query: Query) -> Counts | None:
+        table, counts = query.state.agents, []
+        for name, unreserved in query.shortfalls.items():
+            most = table.reserved_for(query.role, name, usable=True) + unreserved
+            most = np.minimum(most, query.allowance.in_all.get(name, most))
+            counts.append(most // query.ask.shape.counts[name])
+        return least(counts)
+
+    def why(self, query: Query, agent: Agent) -> str:
+        return binding_quota(query, next(iter(query.shortfalls)))
+
+    def advice(self, query: Query, agents: Sequence[Agent]) -> str:
+        return quota_advice(query, next(iter(query.shortfalls)))
+
+
+def _binding_limit(query: Query, name: str) -> tuple[str, int, int] | None:
+    """The role whose limit sets the allowance, the limit, and what counts against it."""
+    quota = query.state.quota
+    for role, limited, limit in quota.limits(query.role):
+        consumed = quota.held(role, name) + quota.idle_reserved(role, name)
+        if limited == name and max(limit - consumed, 0) == query.allowance.unreserved[name]:
+            return role, limit, consumed
+    return None
+
+
+def binding_quota(query: Query, name: str) -> str:
+    quota = query.state.quota
+    need = describe(name, query.ask.shape.counts[name])
+    if binding := _binding_limit(query, name):
+        role, limit, consumed = binding
+        return (
+            f"role {role} has a limit of {describe(name, limit)} and holds "
+            f"{describe(name, consumed)}, and each task needs {need}"
+        )
+    claimants = quota.claimants(name)
+    named = ", ".join(claimants[:_MOST_NAMED]) + (", ..." if claimants[_MOST_NAMED:] else "")
+    return (
+        f"{describe(name, quota.available(name))} free in the cluster, and "
+        f"{describe(name, quota.claimed[name])} kept for the guarantee of {named}"
+    )
+
+
+def quota_advice(query: Query, name: str) -> str:
+    if binding := _binding_limit(query, name):
+        role, limit, _ = binding
+        too_large = query.ask.needs_at_once[name] > limit
+        first = "Ask for less" if too_large else f"Wait for tasks in role {role} to end"
+        return f"{first}, or raise the limit with `offerd roles set`."
+    return "Wait for running tasks to end, add agents, or lower the other roles' guarantees."
+
+
+class NotHeld(Predicate):
+    name = "hold"
+    by_amount = True
+
+    def count(self, query: Query) -> Counts | None:
+        if query.limit_hold:
+            return any_number(query) * 0
+        if query.hold is None:
+            return None
+        table, counts = query.state.agents, any_number(query)
+        for agent in query.hold.tasks:
+            counts[agent.slot] = _beside_hold(query, agent) if agent.free else 0
+        for pool in query.hold.pools:
+            if need := query.pooled.get(pool.resource):
+                behind = table.pool_index.of(pool.resource) == pool.index
+                counts[behind] = np.minimum(counts[behind], query.pool_left(pool) // need)
+        return counts
+
+    def why(self, query: Query, agent: Agent) -> str:
+        if hold := query.limit_hold:
+            return f"the room under role {hold.role}'s limit is held for {_holder(query, hold)}"
+        assert query.hold
+        return f"held for {_holder(query, query.hold)}"
+
+    def advice(self, query: Query, agents: Sequence[Agent]) -> str:
+        hold = None if query.limit_hold else query.hold
+        if hold and (seconds := ((hold.ready_ms or 0) - query.state.now_ms) // 1000) > 0:
+            limit = format_duration(seconds * 1000)
+            return f"Set a time limit under {limit}, and the task may use the held room meanwhile."
+        return "Wait for the larger task to start."
+
+
+def _beside_hold(query: Query, agent: Agent) -> int:
+    free, fits = query.unheld(agent).counts, ANY_NUMBER
+    for name, need in query.shape.counts.items():
+        room = free.get(name, 0)
+        if name in agent.withheld:
+            room = min(room, max(query.headroom(agent, name), 0))
+        fits = min(fits, room // need)
+    return fits
+
+
+def _holder(query: Query, hold: AgentHold | LimitHold) -> str:
+    request, framework = hold.request, hold.seat.framework.info
+    whose = f"job {request.name}" if framework.runs_jobs else framework.name
+    size = f"{request.rules.gang} x " if request.rules.gang else ""
+    waited = (query.state.now_ms - request.waiting_since_ms) // 1000
+    return f"{whose}, which has waited {waited} s for {size}{request.shape}"

@@ -1,0 +1,153 @@
+"""Is there room on the books?"""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from offerd.core.books.parties import Agent
+from offerd.core.books.table import Columns, Counts
+from offerd.core.placement.predicates.base import Predicate, least, times
+from offerd.core.placement.query import Query
+from offerd.core.resources import MILLI, Quantities, Resources, describe
+from offerd.errors import suggest
+
+
+class EnoughResources(Predicate):
+    name = "resources"
+    by_amount = True
+
+    def count(self, query: Query) -> Counts | None:
+        needs = _all_but_ports(query)
+        return times(query.state.agents.unused, needs) if needs else None
+
+    def why(self, query: Query, agent: Agent) -> str:
+        table, needs = query.state.agents, _all_but_ports(query)
+        if name := _short(table.total, needs, agent):
+            has = describe(name, table.total.of(name)[agent.slot].item())
+            return f"too small: has {has}, and the task needs {_bare(name, needs[name])}"
+        name = _short(table.unused, needs, agent)
+        free = describe(name, table.unused[name][agent.slot].item())
+        return f"busy: {free} free, and the task needs {_bare(name, needs[name])}"
+
+    def advice(self, query: Query, agents: Sequence[Agent]) -> str:
+        table, needs = query.state.agents, _all_but_ports(query)
+        if times(table.total, needs).any():
+            busy = any(not _short(table.total, needs, agent) for agent in agents)
+            return "Wait for running tasks to end, or ask for less." if busy else ""
+        largest = {name: table.total.of(name).max().item() for name in needs}
+        beyond = [name for name, milli in needs.items() if milli > largest[name]]
+        if not beyond:
+            return "No one agent has all of this at once: ask for less, or add an agent that does."
+        if not largest[beyond[0]]:
+            known = [*(name for name in table.total if name not in needs), *table.pools.resources]
+            return f"No agent or pool has any {beyond[0]}{suggest(beyond[0], known) or '.'}"
+        most = " and ".join(describe(name, largest[name]) for name in beyond)
+        return f"No agent has more than {most}: ask for less, or add a larger agent."
+
+
+class PortsFree(Predicate):
+    """For a number of ports, or for the very ports, or items of a set, that a task names."""
+
+    name = "ports"
+    by_amount = True
+
+    def count(self, query: Query) -> Counts | None:
+        table, counts = query.state.agents, []
+        if need := query.shape.scalars.get("ports"):
+            counts.append(table.unused.of("ports") // need)
+        if named := Resources({}, query.shape.discrete):
+            free = (row and row.free.usable_by(query.role).contains(named) for row in table.rows)
+            counts.append(np.array([bool(each) for each in free], np.int64))
+        return least(counts)
+
+    def why(self, query: Query, agent: Agent) -> str:
+        if taken := Resources({}, query.shape.discrete).without(agent.free):
+            return f"{taken} is not free"
+        free = query.state.agents.unused.of("ports")[agent.slot] // MILLI
+        return f"{free} ports free, and the task needs {query.shape.counts['ports'] // MILLI}"
+
+    def advice(self, query: Query, agents: Sequence[Agent]) -> str:
+        if query.shape.discrete:
+            return "Ask for a number of ports (ports:2) rather than for certain ones."
+        return "Ask for fewer ports, or give the agents a wider range."
+
+
+class NotOnOffer(Predicate):
+    name = "offered"
+    by_amount = True
+
+    def count(self, query: Query) -> Counts:
+        return times(query.state.agents.free, query.shape.counts)
+
+    def why(self, query: Query, agent: Agent) -> str:
+        holders = sorted({offer.seat.framework.info.name for offer in agent.offers.values()})
+        return f"on offer to {', '.join(holders)}"
+
+    def advice(self, query: Query, agents: Sequence[Agent]) -> str:
+        settings = query.state.settings
+        return (
+            f"Wait for the offers to be answered: a request takes a classic one back after "
+            f"{settings.take_back_after_ms / 1000:g} s, and any expires after "
+            f"{settings.offer_timeout_ms / 1000:g} s."
+        )
+
+
+class NotReserved(Predicate):
+    name = "reservation"
+    by_amount = True
+
+    def count(self, query: Query) -> Counts | None:
+        table = query.state.agents
+        if not table.reserved:
+            return None
+        return least(
+            [
+                (table.free.of(name) - table.reserved_for(query.role, name, usable=False)) // need
+                for name, need in query.shape.counts.items()
+            ]
+        )
+
+    def why(self, query: Query, agent: Agent) -> str:
+        return f"the rest is reserved: {agent.free.without(agent.free.usable_by(query.role))}"
+
+    def advice(self, query: Query, agents: Sequence[Agent]) -> str:
+        return "Run in a role that holds the reservation, or in one beneath it."
+
+
+class PoolHasEnough(Predicate):
+    name = "pool"
+    by_amount = True
+
+    def count(self, query: Query) -> Counts | None:
+        if not query.pooled:
+            return None
+        table = query.state.agents
+        free = np.array([0, *(pool.free for pool in table.pools.all)])
+        return least([free[table.pool_index.of(name)] // n for name, n in query.pooled.items()])
+
+    def why(self, query: Query, agent: Agent) -> str:
+        for name, need in query.pooled.items():
+            if (pool := agent.pools.get(name)) is None:
+                return f"no pool of {name} serves it"
+            if pool.free < need:
+                return (
+                    f"pool {pool.name} has {_bare(name, pool.free)} of {describe(name, pool.size)} "
+                    f"free, and the task needs {_bare(name, need)}"
+                )
+        raise AssertionError("only a rejected agent has a reason")
+
+    def advice(self, query: Query, agents: Sequence[Agent]) -> str:
+        return f"Wait for tasks that hold {' or '.join(query.pooled)} to end, or enlarge the pool."
+
+
+def _all_but_ports(query: Query) -> Quantities:
+    return {name: milli for name, milli in query.shape.counts.items() if name != "ports"}
+
+
+def _short(columns: Columns, needs: Quantities, agent: Agent) -> str:
+    """The first resource that falls short on `agent`, if any does."""
+    return next((name for name in needs if columns.of(name)[agent.slot] < needs[name]), "")
+
+
+def _bare(name: str, milli: int) -> str:
+    return describe(name, milli).removesuffix(f" {name}")

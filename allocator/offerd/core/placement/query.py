@@ -1,0 +1,114 @@
+"""An ask under the circumstances of this moment: the quota, the pools and the holds."""
+
+from collections.abc import Hashable
+
+from offerd.core.books.holds import NO_HOLDS, AgentHold, Holds, LimitHold
+from offerd.core.books.parties import Agent
+from offerd.core.books.pools import Pool
+from offerd.core.gate.gate import headroom_milli
+from offerd.core.names import lineage
+from offerd.core.placement.ask import Ask
+from offerd.core.placement.tally import Tally
+from offerd.core.resources import Resources, take
+from offerd.core.state import State
+
+
+class Query:
+    """Where there is quota, it holds good only until the next task is booked."""
+
+    def __init__(
+        self, state: State, ask: Ask, holds: Holds = NO_HOLDS, tally: Tally | None = None
+    ) -> None:
+        self.state, self.ask, self.holds = state, ask, holds
+        self.role, self.seat, self.rules = ask.role, ask.seat, ask.rules
+        self.tally = tally or (Tally(state, ask) if ask.rules.grouped_by else None)
+        self.shape, self.pooled = state.agents.split_pooled(ask.shape)
+        self.hold = self._binding(holds.agents)
+        self.allowance = state.quota.allowance(ask.role, self.hold.total if self.hold else {})
+        # Where the allowance falls short, only a reservation can make up the rest.
+        self.shortfalls = {
+            name: milli
+            for name, milli in self.allowance.unreserved.items()
+            if milli < ask.shape.counts.get(name, 0)
+        }
+
+    def _binding(self, hold: AgentHold | None) -> AgentHold | None:
+        if hold is None:
+            return None
+        limit_ms = self.state.quota.roles.time_limit_ms(self.role, self.rules.time_limit_ms)
+        return None if hold.lets_backfill(self.state.now_ms, limit_ms) else hold
+
+    @property
+    def key(self) -> Hashable:
+        """Queries with one key have one answer, and share a scan."""
+        seat, rules = self.seat, self.rules
+        return (
+            self.ask.shape,
+            (rules.require, rules.prefer, rules.avoid, rules.scorer),
+            self.role if self.state.agents.reserved else None,
+            seat if seat and (seat.filtered or seat.yielded) else None,
+            self.hold.identity if self.hold else None,
+            tuple(self.shortfalls.items()),
+            self.ask if self.tally else None,
+        )
+
+    @property
+    def is_local(self) -> bool:
+        """Whether only a change on an agent can make more fit there."""
+        return not self.pooled and not self.tally
+
+    @property
+    def limit_hold(self) -> LimitHold | None:
+        """An older request for which the room under one of this role's limits is kept."""
+        limits = self.holds.limits
+        keys = ((role, name) for role in lineage(self.role) for name in self.ask.shape.counts)
+        return next((limits[key] for key in keys if key in limits), None) if limits else None
+
+    @property
+    def is_barred(self) -> bool:
+        """Whether something off the agents rules a start out, so that no scan is needed."""
+        table, tasks = self.state.agents, self.ask.at_once
+        for name, milli in self.allowance.unreserved.items():
+            need = self.ask.shape.counts.get(name, 0) * tasks
+            if need > milli and need > self.most_by_quota(name):
+                return True
+        for name, milli in self.pooled.items():
+            if sum(self.pool_left(pool) // milli for pool in table.pools.providing(name)) < tasks:
+                return True
+        return self.limit_hold is not None
+
+    def most_by_quota(self, name: str) -> int:
+        most = self.allowance.unreserved[name] + self.state.agents.idle_for(self.role, name)
+        return min(most, self.allowance.in_all.get(name, most))
+
+    def pool_left(self, pool: Pool) -> int:
+        return max(pool.free - self.hold.pools.get(pool, 0), 0) if self.hold else pool.free
+
+    def cut(self, agent: Agent) -> Resources | None:
+        """One task's resources on `agent`, by all that a pick of another task can change."""
+        for name in agent.withheld:
+            if self.headroom(agent, name) < self.shape.scalars.get(name, 0):
+                return None
+        if self.tally:
+            for attribute, most in self.rules.max_per:
+                if self.tally.beside(attribute, agent) >= most:
+                    return None
+        for name, milli in self.pooled.items():
+            if name not in agent.pools or self.pool_left(agent.pools[name]) < milli:
+                return None
+        free = self.unheld(agent)
+        cut = take(self.allowance.trim(free) if self.shortfalls else free, self.shape)
+        return cut + Resources(self.pooled) if cut and self.pooled else cut
+
+    def unheld(self, agent: Agent) -> Resources:
+        """What is free for this role, and not kept for another request."""
+        free = agent.free
+        if self.hold and agent in self.hold.tasks:
+            free = free.without(self.hold.kept_on(agent))
+        return free.usable_by(self.role) if agent.has_reservations else free
+
+    def headroom(self, agent: Agent, name: str) -> int:
+        headroom = headroom_milli(agent, name)
+        if self.hold and headroom > 0:
+            return max(headroom - self.hold.milli(agent, name), 0)
+        return headroom

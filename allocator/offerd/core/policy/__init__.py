@@ -1,0 +1,1 @@
+"""What operators promise to roles, and hold them to."""

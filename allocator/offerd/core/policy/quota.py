@@ -1,0 +1,162 @@
+"""Limits at every level of the role tree, and headroom for the guarantees that are unmet.
+
+A role *consumes* what its subtree holds, in tasks and offers, plus its reservations that lie idle.
+Its *claim* is the part of its guarantee that neither that nor its children's claims cover. The
+sum of all claims is kept free of reservations, and a role may draw on those of its own lineage.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from offerd.core.books.table import AgentTable
+from offerd.core.names import is_within, lineage
+from offerd.core.policy.roles import Roles
+from offerd.core.resources import Quantities, Resources, cap, split_key
+
+
+@dataclass(frozen=True, slots=True)
+class Allowance:
+    """How much more a role may be offered. A resource that is not named has no bound."""
+
+    in_all: Quantities = field(default_factory=dict)
+    unreserved: Quantities = field(default_factory=dict)  # Never more than `in_all`.
+
+    def trim(self, resources: Resources) -> Resources:
+        reserved = resources.reserved if resources.has_reservations else None
+        rest = resources - reserved if reserved else resources
+        for name, milli in self.unreserved.items():
+            rest = cap(rest, name, milli)
+        if reserved:
+            rest += reserved
+            for name, milli in self.in_all.items():
+                rest = cap(rest, name, milli)
+        return rest
+
+
+UNBOUNDED = Allowance()
+
+
+class Quota:
+    def __init__(self, roles: Roles, table: AgentTable) -> None:
+        self.roles = roles
+        self.claimed: Counter[str] = Counter()  # The sum of all claims.
+        self._table = table
+        self._held: defaultdict[str, Counter[str]] = defaultdict(Counter)
+        self._claims: defaultdict[str, Counter[str]] = defaultdict(Counter)
+        self._claims_below: defaultdict[str, Counter[str]] = defaultdict(Counter)
+        self._available: dict[str, int] = {}
+        for role in sorted(filter(None, roles.promised), key=lambda each: -each.count("/")):
+            self._update_claims(role)
+        for role, resources in table.bookings() if roles.has_quota else ():
+            self.charge(role, resources, +1)
+
+    def charge(self, role: str, resources: Resources, sign: int) -> None:
+        """Follow the table, which has just set `resources` aside (+1) or got them back (-1)."""
+        if not self.roles.has_quota:
+            return
+        for each in lineage(role):
+            held = self._held[each]
+            for name, milli in resources.counts.items():
+                held[name] += sign * milli
+            if sign < 0 and not held.total():
+                del self._held[each]
+        self.notice_reservations(role)
+        if self._available:
+            for key, milli in resources.sizes.items():
+                if key in self._available:
+                    self._available[key] -= sign * milli
+
+    def notice_reservations(self, owner: str) -> None:
+        for role in lineage(owner):
+            if role in self.roles.promised:
+                self._update_claims(role)
+
+    def look_afresh(self) -> None:
+        """Agents and their load change with no charge, so each pass counts what is free anew."""
+        self._available.clear()
+
+    def allowance(self, role: str, kept: Quantities) -> Allowance:
+        """`kept` is held for a large task, on top of what is kept for guarantees."""
+        if not self.roles.has_quota:
+            return UNBOUNDED
+        in_all: dict[str, int] = {}
+        unreserved: dict[str, int] = {}
+        for each, name, limit in self.limits(role):
+            left = max(limit - self.held(each, name), 0)
+            in_all[name] = min(left, in_all.get(name, left))
+            left = max(left - self.idle_reserved(each, name), 0)
+            unreserved[name] = min(left, unreserved.get(name, left))
+        for name, claimed in self.claimed.items():
+            if claimed > (own := self.claim(role, name)):
+                left = own + max(self.available(name) - claimed - kept.get(name, 0), 0)
+                unreserved[name] = min(left, unreserved.get(name, left))
+        return Allowance(in_all, unreserved)
+
+    def limits(self, role: str) -> Iterator[tuple[str, str, int]]:
+        """Each limit on `role`: whose it is, on what, and how much."""
+        for each in lineage(role):
+            for name, milli in self.roles.policy(each).limit.items():
+                yield each, name, milli
+
+    def held(self, role: str, name: str) -> int:
+        return self._held[role][name] if role in self._held else 0
+
+    def idle_reserved(self, role: str, name: str) -> int:
+        return sum(
+            milli
+            for key, milli in self._table.idle_reserved.items()
+            if split_key(key)[0] == name and is_within(split_key(key)[1], role)
+        )
+
+    def claim(self, role: str, name: str) -> int:
+        """How much of what is kept for guarantees `role` may take."""
+        return sum(self._claims[each][name] for each in lineage(role) if each in self._claims)
+
+    def claimants(self, name: str) -> list[str]:
+        claims = {role: claims[name] for role, claims in self._claims.items() if claims[name]}
+        return sorted(claims, key=lambda role: (-claims[role], role))
+
+    def is_owed(self, role: str, names: Collection[str]) -> bool:
+        """Whether the role's guarantee covers some of these resources, and is met in none."""
+        guaranteed = {name for each in lineage(role) for name in self.roles.policy(each).guarantee}
+        covered = guaranteed.intersection(names)
+        return bool(covered) and all(self.claim(role, name) for name in covered)
+
+    def available(self, name: str) -> int:
+        """What could be offered to any role now."""
+        if name not in self._available:
+            table = self._table
+            free = table.free.of(name)
+            reserved = sum(
+                each for key, each in table.reserved.items() if split_key(key)[0] == name
+            )
+            usable = np.minimum(free - reserved, free - table.withheld.of(name))
+            on_agents = np.maximum(usable, 0)[table.in_service].sum().item()
+            self._available[name] = on_agents + sum(p.free for p in table.pools.providing(name))
+        return self._available[name]
+
+    def could_ever_have(self, role: str, needs: Quantities) -> bool:
+        """Whether limits and others' guarantees would allow this much once running tasks end."""
+        if any(needs.get(name, 0) > limit for _, name, limit in self.limits(role)):
+            return False
+        table = self._table
+        for name in needs.keys() & self.claimed.keys():
+            booked = (table.total.of(name) - table.free.of(name))[table.in_service].sum().item()
+            booked += sum(pool.size - pool.free for pool in table.pools.providing(name))
+            spare = max(self.available(name) + booked - self.claimed[name], 0)
+            if needs[name] > spare + self.claim(role, name) + table.idle_for(role, name):
+                return False
+        return True
+
+    def _update_claims(self, role: str) -> None:
+        claims, below = self._claims[role], self._claims_below[role]
+        for name, guarantee in self.roles.policy(role).guarantee.items():
+            consumed = self.held(role, name) + self.idle_reserved(role, name)
+            if change := max(guarantee - consumed - below[name], 0) - claims[name]:
+                claims[name] += change
+                self.claimed[name] += change
+                for ancestor in lineage(role)[1:]:
+                    self._claims_below[ancestor][name] += change

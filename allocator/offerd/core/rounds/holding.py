@@ -1,0 +1,147 @@
+"""Chooses what to hold for a request that has waited past `patience`."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from operator import attrgetter
+from typing import NamedTuple
+
+import numpy as np
+
+from offerd.core.books.holds import AgentHold, Holds, LimitHold
+from offerd.core.books.parties import Agent
+from offerd.core.books.pools import Pool
+from offerd.core.placement.ask import Ask
+from offerd.core.placement.predicates import eligible
+from offerd.core.placement.query import Query
+from offerd.core.placement.scores import RowIndexes
+from offerd.core.resources import Quantities, Resources
+from offerd.core.state import State
+
+_UNKNOWN_MS = 2**62  # When a task with no time limit ends.
+_FIRST_SHORTLIST = 128
+
+
+class _Place(NamedTuple):
+    """Room for one task on one agent. Places sort nearest first."""
+
+    ready_ms: int
+    is_new: bool  # What is held stays held, or two agents could take turns at being nearest.
+    shortfall: float
+    slot: int
+
+
+def hold_for(state: State, ask: Ask, holds: Holds) -> Holds | None:
+    """Return `holds` with what this ask needs added, or None if it could never start."""
+    assert ask.seat
+    assert ask.request
+    quota, needs = state.quota, ask.needs_at_once
+    full = [
+        (role, name)
+        for role, name, limit in quota.limits(ask.role)
+        if name in needs and needs[name] > limit - quota.held(role, name)
+    ]
+    if holds.agents and not full:
+        return holds
+    if not quota.could_ever_have(ask.role, needs) or not (planned := _plan(Query(state, ask))):
+        return None
+    if full:  # Agents would lie idle for nothing while the role is at its limit.
+        kept = {key: LimitHold(ask.seat, ask.request, *key) for key in full}
+        return replace(holds, limits={**kept, **holds.limits})
+    return replace(holds, agents=planned)
+
+
+def _plan(query: Query) -> AgentHold | None:
+    ask, table, earlier = query.ask, query.state.agents, query.state.holds.agents
+    assert ask.seat
+    assert ask.request
+    held = earlier.tasks if earlier and earlier.request is ask.request else {}
+    rows = _nearest_first(query, held)
+    shortlist = max(_FIRST_SHORTLIST, 2 * ask.at_once)
+    while True:
+        agents = map(table.at, rows[:shortlist].tolist())
+        places = sorted(p for agent in agents for p in _places(query, agent, held.get(agent, 0)))
+        if chosen := _choose(query, places):
+            break
+        if shortlist >= rows.size:
+            return None
+        shortlist *= 4
+    ready_ms = max(place.ready_ms for place in chosen)
+    if ready_ms < _UNKNOWN_MS:
+        # The start is no later on the places that come free last, and the others stay at work.
+        in_time = [place for place in places if place.ready_ms <= ready_ms]
+        in_time.sort(key=attrgetter("ready_ms"), reverse=True)
+        chosen = _choose(query, in_time) or chosen
+    tasks = Counter(table.at(place.slot) for place in chosen)
+    pools: Counter[Pool] = Counter()
+    for name, milli in query.pooled.items():
+        for agent, count in tasks.items():
+            pools[agent.pools[name]] += count * milli
+    known_ms = ready_ms if ready_ms < _UNKNOWN_MS else None
+    each = query.shape.counts
+    return AgentHold(ask.seat, ask.request, each, tasks, pools, known_ms, ask.needs_at_once)
+
+
+def _nearest_first(query: Query, held: Iterable[Agent]) -> RowIndexes:
+    """The rows that could take a task if they were empty."""
+    table, possible = query.state.agents, eligible(query)
+    shortfall = np.zeros(len(table.rows))
+    for name, need in query.shape.counts.items():
+        possible &= table.total.of(name) - table.withheld.of(name) >= need
+        shortfall = np.maximum(shortfall, 1 - table.unused.of(name) / need)
+    for name in query.pooled:
+        possible &= table.pool_index.of(name) > 0
+    shortfall[[agent.slot for agent in held]] = -1
+    rows = np.flatnonzero(possible)
+    return rows[np.argsort(shortfall[rows], kind="stable")]
+
+
+def _places(query: Query, agent: Agent, held: int) -> Iterator[_Place]:
+    """Play the agent's tasks out by their time limits, and yield each place as it opens."""
+    needs = query.shape.counts
+    if query.shape.discrete and not agent.info.resources.contains(
+        Resources({}, query.shape.discrete)
+    ):
+        return
+    room = dict.fromkeys(needs, 0)
+    for resources in (agent.free, *(offer.resources for offer in agent.offers.values())):
+        _add_usable(room, resources, query, agent)
+    for name in needs.keys() & agent.withheld.keys():
+        room[name] -= agent.withheld[name]
+    now = dict(room)
+    endings = sorted(agent.tasks.values(), key=lambda task: -(task.deadline_ms or _UNKNOWN_MS))
+    ready_ms = query.state.now_ms
+    for count in range(1, 2 if query.shape.discrete else query.ask.at_once + 1):
+        while any(room[name] < count * need for name, need in needs.items()):
+            if not endings:
+                return
+            task = endings.pop()
+            ready_ms = max(ready_ms, task.deadline_ms or _UNKNOWN_MS)
+            _add_usable(room, task.resources, query, agent)
+        shortfall = max(count - now[name] / need for name, need in needs.items())
+        yield _Place(ready_ms, count > held, max(shortfall, 0), agent.slot)
+
+
+def _add_usable(room: dict[str, int], resources: Resources, query: Query, agent: Agent) -> None:
+    usable = resources.usable_by(query.role) if agent.has_reservations else resources
+    amounts: Quantities = usable.counts
+    for name in room:
+        room[name] += amounts.get(name, 0)
+
+
+def _choose(query: Query, places: Iterable[_Place]) -> list[_Place]:
+    """The first places that make up a start within the pools' sizes and `max_per`, or none."""
+    chosen: list[_Place] = []
+    taken: Counter[object] = Counter()
+    for place in places:
+        agent = query.state.agents.at(place.slot)
+        groups: dict[object, int] = {
+            (attribute, agent.attribute(attribute)): most for attribute, most in query.rules.max_per
+        }
+        groups |= {agent.pools[n]: agent.pools[n].size // need for n, need in query.pooled.items()}
+        if all(taken[group] < most for group, most in groups.items()):
+            taken.update(groups.keys())
+            chosen.append(place)
+            if len(chosen) == query.ask.at_once:
+                return chosen
+    return []

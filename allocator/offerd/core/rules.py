@@ -1,0 +1,53 @@
+"""What a request asks for besides resources: where its tasks go, and how they run."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import Literal, get_args
+
+from offerd.core.constraints import MAX_CONSTRAINTS, Constraint
+from offerd.core.names import check_name
+from offerd.errors import Invalid, suggest
+
+ScorerName = Literal["safe-balance", "safe-overload", "spread", "pack", "interference"]
+MAX_GANG = 2048  # Every member is told of all its peers, in one environment variable.
+
+
+@dataclass(frozen=True, slots=True)
+class Rules:
+    require: tuple[Constraint, ...] = ()
+    prefer: tuple[Constraint, ...] = ()
+    avoid: tuple[Constraint, ...] = ()
+    max_per: tuple[tuple[str, int], ...] = ()  # At most so many for each value of an attribute.
+    spread: tuple[str, ...] = ()  # As evenly as may be over the values of these attributes.
+    scorer: str = ""  # Empty: the cluster's.
+    gang: int = 0  # Tasks start in groups of this many, or not at all. Zero: one by one.
+    time_limit_ms: int | None = None  # None: the role's default.
+
+    def __post_init__(self) -> None:
+        if len(self.max_per) + len(self.spread) > MAX_CONSTRAINTS:
+            raise Invalid(f"max_per and spread may name {MAX_CONSTRAINTS} attributes at most")
+        for attribute in self.grouped_by:
+            check_name("attribute name", attribute)
+        for attribute, most in self.max_per:
+            if not 1 <= most < 2**31:
+                raise Invalid(f"the most tasks per {attribute} must be at least 1, not {most}")
+        if self.scorer and self.scorer not in (known := get_args(ScorerName)):
+            choices = ", ".join(known)
+            raise Invalid(f"{self.scorer!r} is not one of {choices}{suggest(self.scorer, known)}")
+        if not 0 <= self.gang <= MAX_GANG:
+            raise Invalid(f"a gang has at most {MAX_GANG} tasks, not {self.gang}")
+        if self.time_limit_ms is not None and self.time_limit_ms <= 0:
+            raise Invalid("a time limit must be more than zero")
+
+    @property
+    def one_by_one(self) -> Rules:
+        return replace(self, gang=0) if self.gang else self
+
+    @property
+    def grouped_by(self) -> tuple[str, ...]:
+        """The attributes by which the request's own tasks must be counted."""
+        return (*(attribute for attribute, _ in self.max_per), *self.spread)
+
+
+NO_RULES = Rules()

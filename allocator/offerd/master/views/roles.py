@@ -1,0 +1,131 @@
+"""Roles, to and from the operator's API."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from offerd.core.names import check_role, lineage
+from offerd.core.resources import MILLI, Quantities, describe, format_amounts, to_milli
+from offerd.core.settings import ChildDefaults, RoleSettings
+from offerd.core.sorter import OWN_CLIENTS
+from offerd.core.state import State
+from offerd.errors import Invalid, suggest
+from offerd.master.views.parties import amounts
+from offerd.schema import check_model
+from offerd.v1.operator_pb2 import Role, RolePolicy, SetRoleRequest
+
+_INHERITABLE = ("weight", "limit", "time_limit", "max_time_limit")
+_FIELDS = (*_INHERITABLE, "guarantee", "children", *(f"children.{each}" for each in _INHERITABLE))
+
+
+def list_roles(state: State) -> list[Role]:
+    in_use = (role for framework in state.frameworks.values() for role in framework.seats)
+    named = {*in_use, *state.quota.roles.declared, *_reservations(state)}
+    roles = {each for role in named for each in lineage(role)}
+    return describe_roles(state, sorted(roles, key=lambda role: role.split("/")))
+
+
+def describe_roles(state: State, names: Iterable[str]) -> list[Role]:
+    reserved, rows = _reservations(state), []
+    for name in names:
+        node = state.sorter.role_node(name)
+        own = node.children.get(OWN_CLIENTS) if node else None
+        row = Role(
+            name=name,
+            policy=_encode_policy(state, name),
+            dominant_share=state.sorter.dominant_share(node) if node else 0,
+            used=amounts(node.held if node else {}),
+            reserved=amounts(reserved.get(name, {})),
+            frameworks=len(own.children) if own else 0,
+        )
+        rows.append(row)
+    return rows
+
+
+def _reservations(state: State) -> Mapping[str, Quantities]:
+    """By role, with those of its subtree."""
+    reserved: defaultdict[str, Counter[str]] = defaultdict(Counter)
+    for agent in state.agents if state.agents.reserved else ():
+        for name, value, owner in agent.info.resources.reserved:
+            for role in lineage(owner):
+                reserved[role][name] += value if isinstance(value, int) else len(value) * MILLI
+    return reserved
+
+
+def _encode_policy(state: State, role: str) -> RolePolicy:
+    roles = state.quota.roles
+    policy = roles.policy(role)
+    children = roles.declared[role].children if role in roles.declared else ChildDefaults()
+    return RolePolicy(
+        weight=policy.weight_milli / MILLI,
+        guarantee=amounts(roles.promised.get(role, {})),
+        limit=_with_zeros(policy.limit),
+        time_limit_seconds=_seconds(policy.time_limit_ms),
+        max_time_limit_seconds=_seconds(policy.max_time_limit_ms),
+        children=RolePolicy(
+            weight=children.weight,
+            limit=_with_zeros(children.limit),
+            time_limit_seconds=_seconds(children.time_limit_ms),
+            max_time_limit_seconds=_seconds(children.max_time_limit_ms),
+        ),
+    )
+
+
+def _with_zeros(limit: Quantities) -> dict[str, float]:
+    return {name: milli / MILLI for name, milli in limit.items()}
+
+
+def _seconds(milliseconds: int | None) -> float | None:
+    return milliseconds and milliseconds / 1000
+
+
+def changed_settings(state: State, request: SetRoleRequest) -> RoleSettings:
+    """The change goes through the config file's own checks, so that both accept the same."""
+    name = check_role(request.role)
+    if not request.fields:
+        raise Invalid(f"nothing to change: name some of {', '.join(_FIELDS)}")
+    if request.policy.children.guarantee:
+        raise Invalid("children can have no default guarantee, as there may be any number of them")
+    document = state.quota.roles.declared.get(name, RoleSettings(name=name)).model_dump()
+    wanted = _as_document(request.policy) | {"children": _as_document(request.policy.children)}
+    del wanted["children"]["guarantee"]
+    for field in request.fields:
+        if field not in _FIELDS:
+            raise Invalid(f"a role has no field {field!r}{suggest(field, _FIELDS)}")
+        table, _, key = field.rpartition(".")
+        (document[table] if table else document)[key] = (wanted[table] if table else wanted)[key]
+    return check_model(RoleSettings, document, f"role {name}")
+
+
+def _as_document(policy: RolePolicy) -> dict[str, Any]:
+    given = {field.name: value for field, value in policy.ListFields()}
+    return {
+        "weight": given.get("weight"),
+        "guarantee": _as_text(policy.guarantee),
+        "limit": _as_text(policy.limit),
+        "time_limit": given.get("time_limit_seconds"),
+        "max_time_limit": given.get("max_time_limit_seconds"),
+    }
+
+
+def _as_text(given: Mapping[str, float]) -> str:
+    return format_amounts({name: to_milli(name, given[name]) for name in sorted(given)})
+
+
+def warnings(state: State, role: RoleSettings) -> list[str]:
+    """A cluster may yet grow, so none of these refuses a change."""
+    table, found = state.agents, []
+    has = Counter({name: column.sum().item() for name, column in table.total.items()})
+    has.update(table.pools.totals)
+    for name in sorted({*role.guarantee, *role.limit, *role.children.limit}):
+        promised = state.quota.roles.promised[""].get(name, 0)
+        if not has[name]:
+            found.append(f"no agent or pool has any {name}{suggest(name, +has)}")
+        elif name in role.guarantee and promised > has[name]:
+            found.append(
+                f"guarantees add up to {describe(name, promised)}, and the cluster has "
+                f"{describe(name, has[name])}; roles without one will get none of it"
+            )
+        if (held := state.quota.held(role.name, name)) > role.limit.get(name, held):
+            found.append(f"the role holds {describe(name, held)}; its running tasks will run on")
+    return found
