@@ -38,6 +38,7 @@ async def run_agent(
         hostname=socket.gethostname(),
         attributes=parse_attributes(config.attributes),
         version=VERSION,
+        transient=config.stop_tasks_on_exit,
     )
     with claim(config.work_dir) as work_dir:
         host = find_host()

@@ -1,7 +1,8 @@
 """What both ends of a gRPC call agree on: the token, the size limit and the error codes."""
 
 import random
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from typing import Any
 
 import grpc
 
@@ -19,6 +20,7 @@ from offerd.errors import (
 MAX_MESSAGE_BYTES = 16 * 2**20
 BATCH_BYTES = 2**20  # Senders start a new message here, well short of the limit.
 MISSED_HEARTBEATS = 3
+FROM_MASTER = "offerd-refusal"  # A trailer that tells the master's own errors from gRPC's.
 
 CHANNEL_OPTIONS = (
     ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
@@ -59,10 +61,15 @@ def credentials(connection: Connection) -> tuple[tuple[str, str], ...]:
 def translate(error: grpc.RpcError, address: str) -> OfferdError:
     """Turn a failed call into the error that the master raised, or into `Unreachable`."""
     code, details = error.code(), error.details() or ""
-    if code in _TRANSIENT:
+    if code in _TRANSIENT and FROM_MASTER not in trailers(error):
         cause = details.rpartition(": ")[2]
         return Unreachable(f"cannot reach the master at {address}: {cause}; is it running?")
     return _ERRORS.get(code, OfferdError)(details)
+
+
+def trailers(error: grpc.RpcError) -> dict[str, str]:
+    pairs: Iterable[Any] = error.trailing_metadata() or ()
+    return dict(iter(pairs))
 
 
 def backoff_seconds(first: float = 0.05, longest: float = 5.0) -> Iterator[float]:

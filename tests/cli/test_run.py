@@ -8,7 +8,7 @@ from contextlib import suppress
 import pytest
 
 from tests.cli.shell import AWAIT_FILE, background, refusal
-from tests.live import OFFERD, PATIENCE_SECONDS
+from tests.live import OFFERD, PATIENCE_SECONDS, wait_until
 
 pytestmark = pytest.mark.usefixtures("client")
 
@@ -166,3 +166,12 @@ def test_bad_input_is_named_and_queues_nothing(running_cluster, client, argument
     before = client.tasks().total
     assert cause in refusal(running_cluster.cli("run", *arguments))
     assert client.tasks().total == before
+
+
+def test_following_a_wide_array_shows_every_task_that_runs(cluster):
+    cluster.start_master()
+    cluster.start_agent("wide", "cpus:300;mem:300")
+    flags = ("--count", 270, "--cpus", 1, "--mem", 1, "--detach")
+    job_id = cluster.cli("run", *flags, "--", "sh", "-c", "echo up; exec sleep 600").stdout.strip()
+    cluster.spawn("follower", "logs", "-f", job_id)
+    wait_until(lambda: cluster.log("follower").count("up") == 270, "every task's line")

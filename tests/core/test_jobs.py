@@ -96,3 +96,12 @@ def test_a_runner_cannot_be_taken_over(h):
     h.job("j", "cpus:1")
     [runner_id] = h.state.frameworks
     h.refuses(FrameworkSubscribed(FrameworkInfo(runner_id, "other")), Invalid, "is a job runner")
+
+
+def test_a_runner_goes_when_its_last_job_is_forgotten():
+    cluster = Harness(keep_jobs=1)
+    cluster.agent("a", "cpus:1")
+    for user in ("first", "second"):
+        cluster.job(user, "cpus:1", user=user)
+        cluster.finish(*cluster.running())
+    assert [each.info.name for each in cluster.state.frameworks.values()] == ["jobs:second"]

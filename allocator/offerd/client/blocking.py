@@ -107,7 +107,7 @@ class Client:
         if not isinstance(command, Command):
             command = Command(tuple(command))
         if not 0 < count < 2**63:
-            raise Invalid(f"the count must be a positive number of tasks, not {count}")
+            raise Invalid(f"a job has from 1 to 100,000,000 tasks, not {count:,}")
         with _utf8():
             request = pb.SubmitJobRequest(
                 name=name,

@@ -27,6 +27,7 @@ from offerd.core.validate import validate
 HANDLERS: dict[type[events.Event], Callable[[State, Any], None]] = {
     events.AgentRegistered: agents.register,
     events.AgentDisconnected: agents.disconnect,
+    events.AgentRemoved: agents.remove_on_request,
     events.Drained: agents.drain,
     events.Undrained: agents.undrain,
     events.LoadReported: agents.report_load,

@@ -27,6 +27,12 @@ class AgentDisconnected:
 
 
 @dataclass(frozen=True, slots=True)
+class AgentRemoved:
+    agent_id: str
+    reason: str
+
+
+@dataclass(frozen=True, slots=True)
 class Drained:
     agent_id: str
     reason: str = ""
@@ -157,6 +163,7 @@ class RoleSet:
 Event = (
     AgentRegistered
     | AgentDisconnected
+    | AgentRemoved
     | Drained
     | Undrained
     | LoadReported

@@ -53,6 +53,7 @@ class State:
         self.gangs: dict[str, Gang] = {}  # While any member is live.
         self.jobs: dict[str, Job] = {}
         self.past_jobs: OrderedDict[str, Job] = OrderedDict()
+        self.jobs_by_runner: Counter[str] = Counter()  # Past ones included.
         self.job_tasks: dict[str, dict[int, Task]] = {}  # By job, then by index.
         self.runner_inbox: list[Task] = []  # Ended tasks that the job runners have yet to see.
 

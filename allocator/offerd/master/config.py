@@ -6,6 +6,7 @@ from typing import Annotated, Any
 from pydantic import AfterValidator, Field
 
 from offerd.core.fields import Model, Period
+from offerd.core.policy.roles import check_roles
 from offerd.core.settings import Settings
 from offerd.errors import Invalid
 from offerd.schema import check_model
@@ -36,6 +37,7 @@ class MasterConfig(Settings):
 def load_config(path: Path | None, gate_mode: str | None = None, **flags: Any) -> MasterConfig:
     """Flags that were given override the file."""
     config = check_model(MasterConfig, read_toml(path) if path else {}, str(path))
+    check_roles(config, str(path))
     changes = {name: value for name, value in flags.items() if value}
     if gate_mode:
         changes["gate"] = config.gate.model_copy(update={"mode": gate_mode})

@@ -28,8 +28,9 @@ def find(state: State, text: str) -> Subject:
     text = text.strip()
     if not text:
         raise Invalid("the id is empty")
-    prefix, dot, index = text.partition(".")
-    if dot and index.isdecimal() and len(index) < 20 and (jobs := _starting(state.jobs, prefix)):
+    prefix, _, index = text.partition(".")
+    is_index = prefix and index.isdecimal() and len(index) < 20
+    if is_index and (jobs := _starting(state.jobs, prefix)):
         return task_of(state, _only(text, [state.jobs[key] for key in jobs]), int(index))
     if exact := state.jobs.get(text) or state.tasks.get(text) or state.frameworks.get(text):
         return exact

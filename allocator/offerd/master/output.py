@@ -13,9 +13,9 @@ from offerd.v1.operator_pb2 import ReadLogsResponse
 
 Send = Callable[[ReadLogsResponse], Awaitable[None]]
 
-_LONG_POLL_SECONDS = 20
+_POLL_SECONDS = 2
 _RETRY_SECONDS = 0.25
-_MOST_FOLLOWED = 256  # Tasks of one job at a time. The others get their turn as those end.
+_MOST_READS = 256  # At a time, for one reader. This bounds the output that waits in the master.
 
 
 class OutputRelay:
@@ -29,14 +29,15 @@ class OutputRelay:
             answer.set_result(chunk)
 
     async def relay(self, subject: Job | Task | Unplaced, follow: bool, send: Send) -> None:
+        reads = asyncio.Semaphore(_MOST_READS)
         if isinstance(subject, Task):
-            await self._relay_task(subject, follow, send)
+            await self._relay_task(subject, follow, send, reads)
             return
         if isinstance(subject, Job):
             job_id, indexes = subject.id, range(subject.count)
         else:
             job_id, indexes = subject.job.id, range(subject.index, subject.index + 1)
-        turn, room = asyncio.Lock(), asyncio.Semaphore(_MOST_FOLLOWED if follow else 1)
+        turn, backlog = asyncio.Lock(), asyncio.Semaphore(_MOST_READS if follow else 1)
 
         async def send_in_turn(response: ReadLogsResponse) -> None:
             async with turn:  # gRPC allows one write at a time.
@@ -44,9 +45,12 @@ class OutputRelay:
 
         async with asyncio.TaskGroup() as group:
             async for task in self._launched(job_id, indexes, follow):
-                await room.acquire()
-                reader = group.create_task(self._relay_task(task, follow, send_in_turn))
-                reader.add_done_callback(lambda _: room.release())
+                # A task that runs is followed at once: those before it may never end.
+                if queues := not follow or task.ended_ms is not None:
+                    await backlog.acquire()
+                reader = group.create_task(self._relay_task(task, follow, send_in_turn, reads))
+                if queues:
+                    reader.add_done_callback(lambda _: backlog.release())
 
     async def _launched(self, job_id: str, indexes: range, follow: bool) -> AsyncIterator[Task]:
         shell = self._shell
@@ -61,31 +65,26 @@ class OutputRelay:
             if task := shell.state.job_tasks[job_id].get(index):
                 yield task
 
-    async def _relay_task(self, task: Task, follow: bool, send: Send) -> None:
-        stdout_offset = stderr_offset = 0
+    async def _relay_task(
+        self, task: Task, follow: bool, send: Send, reads: asyncio.Semaphore
+    ) -> None:
+        offsets = (0, 0)
         while True:
-            chunk = await self._read(task, stdout_offset, stderr_offset, follow)
-            if chunk is None:
-                if follow and task.agent_id in self._shell.state.agents.by_id:
-                    await asyncio.sleep(_RETRY_SECONDS)
-                    continue
-                chunk = OutputChunk(error=f"agent {task.agent_name} is not connected")
-            stdout_offset += len(chunk.stdout)
-            stderr_offset += len(chunk.stderr)
-            has_output = bool(chunk.stdout or chunk.stderr)
-            last = chunk.complete or bool(chunk.error) or not (follow or has_output)
-            if has_output or last:
-                await send(
-                    ReadLogsResponse(
-                        task_id=id_of(task),
-                        stdout=chunk.stdout,
-                        stderr=chunk.stderr,
-                        last=last,
-                        error=chunk.error,
-                    )
-                )
-            if last:
-                return
+            async with reads:
+                waits = follow and not reads.locked()  # With others in line, it only looks.
+                chunk = await self._read(task, *offsets, waits)
+                if chunk is None and not (follow and self._is_live(task)):
+                    chunk = OutputChunk(error=f"agent {task.agent_name} is not connected")
+                if chunk and await _pass_on(task, chunk, follow, send):
+                    return
+            if chunk and (chunk.stdout or chunk.stderr):
+                offsets = offsets[0] + len(chunk.stdout), offsets[1] + len(chunk.stderr)
+            elif not (chunk and waits):
+                await asyncio.sleep(_RETRY_SECONDS)
+
+    def _is_live(self, task: Task) -> bool:
+        agent = self._shell.state.agents.by_id.get(task.agent_id)
+        return agent is not None and task.id in agent.tasks
 
     async def _read(
         self, task: Task, stdout_offset: int, stderr_offset: int, wait: bool
@@ -102,7 +101,7 @@ class OutputRelay:
             launch_id=task.id,
             stdout_offset=stdout_offset,
             stderr_offset=stderr_offset,
-            wait_seconds=_LONG_POLL_SECONDS if wait else 0,
+            wait_seconds=_POLL_SECONDS if wait else 0,
         )
         shell.flush_soon()
         try:
@@ -111,3 +110,20 @@ class OutputRelay:
         finally:
             self._answers.pop(key, None)
         return answer.result() if answer.done() else None
+
+
+async def _pass_on(task: Task, chunk: OutputChunk, follow: bool, send: Send) -> bool:
+    """Return whether that was the last of the task."""
+    has_output = bool(chunk.stdout or chunk.stderr)
+    last = chunk.complete or bool(chunk.error) or not (follow or has_output)
+    if has_output or last:
+        await send(
+            ReadLogsResponse(
+                task_id=id_of(task),
+                stdout=chunk.stdout,
+                stderr=chunk.stderr,
+                last=last,
+                error=chunk.error,
+            )
+        )
+    return last

@@ -27,7 +27,7 @@ class Stream(Generic[Outgoing]):
         self._drafts: list[Outgoing] = []
         self._draft_bytes = 0
         self._ready: deque[tuple[Outgoing, int]] = deque()
-        self._ready_bytes = 0
+        self._ready_bytes = self._largest_bytes = 0
         self._finishing = False
         self._wake = asyncio.Event()
         self.closed: asyncio.Future[BaseException | None] = asyncio.Future()
@@ -44,13 +44,16 @@ class Stream(Generic[Outgoing]):
         self._finishing = True
 
     def release(self) -> None:
+        # The largest batch in the backlog does not count, or a huge one could never be sent.
+        self._largest_bytes = max(self._draft_bytes, self._largest_bytes if self._ready else 0)
+        if self._ready_bytes + self._draft_bytes - self._largest_bytes > MAX_BACKLOG_BYTES:
+            self.close(Unreachable("the stream fell too far behind; connect again"))
+            return
         for message in self._drafts:
             self._ready.append((message, size := self._draft_bytes // len(self._drafts)))
             self._ready_bytes += size
         self._drafts, self._draft_bytes = [], 0
         self._wake.set()
-        if self._ready_bytes > MAX_BACKLOG_BYTES:
-            self.close(Unreachable("the stream fell too far behind; connect again"))
 
     def close(self, error: BaseException | None) -> None:
         self._ready.clear()

@@ -5,7 +5,14 @@ from offerd.core.books.records import AgentInfo, Drain
 from offerd.core.books.refusals import end_waits
 from offerd.core.books.table import own_part
 from offerd.core.effects import Forget, Kill, Save
-from offerd.core.events import AgentDisconnected, AgentRegistered, Drained, LoadReported, Undrained
+from offerd.core.events import (
+    AgentDisconnected,
+    AgentRegistered,
+    AgentRemoved,
+    Drained,
+    LoadReported,
+    Undrained,
+)
 from offerd.core.gate.load import GATED
 from offerd.core.handlers import offers, tasks
 from offerd.core.names import check_name
@@ -143,6 +150,13 @@ def disconnect(state: State, event: AgentDisconnected) -> None:
 def await_return(state: State, agent: Agent) -> None:
     state.agents.set_connected(agent, False)
     state.absent_agents.set(agent, state.now_ms + state.settings.agent_timeout_ms)
+
+
+def remove_on_request(state: State, event: AgentRemoved) -> None:
+    agent = state.agents.by_id[event.agent_id]
+    if agent.connected:
+        raise Invalid(f"agent {agent.info.name!r} is connected; stop it first")
+    remove(state, agent, event.reason)
 
 
 def remove(state: State, agent: Agent, reason: str) -> None:

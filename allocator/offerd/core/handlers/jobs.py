@@ -13,6 +13,7 @@ from offerd.core.events import (
     JobSubmitted,
     RequestSet,
     TaskSpec,
+    TornDown,
 )
 from offerd.core.handlers import frameworks, launches, requests, tasks
 from offerd.core.names import check_name, check_role
@@ -47,9 +48,14 @@ def submit(state: State, event: JobSubmitted) -> None:
         )
         frameworks.subscribe(state, FrameworkSubscribed(runner))
     job.submitted_ms = state.now_ms
-    state.jobs[job.id], state.job_tasks[job.id] = job, {}
+    enter(state, job)
     _want(state, job, job.count)
     state.emit(Save(job))
+
+
+def enter(state: State, job: Job) -> None:
+    state.jobs[job.id], state.job_tasks[job.id] = job, {}
+    state.jobs_by_runner[runner_id(job.user, job.role)] += 1
 
 
 def _check(state: State, job: Job) -> None:
@@ -118,8 +124,16 @@ def _save(state: State, job: Job) -> None:
     job.ended_ms = state.now_ms
     state.past_jobs[job.id] = job
     while len(state.past_jobs) > state.settings.keep_jobs:
-        _, oldest = state.past_jobs.popitem(last=False)
-        for task in list(state.job_tasks[oldest.id].values()):
-            tasks.forget(state, task)
-        del state.jobs[oldest.id], state.job_tasks[oldest.id]
-        state.emit(Forget(oldest))
+        _forget(state, next(iter(state.past_jobs.values())))
+
+
+def _forget(state: State, job: Job) -> None:
+    for task in list(state.job_tasks[job.id].values()):
+        tasks.forget(state, task)
+    del state.jobs[job.id], state.past_jobs[job.id], state.job_tasks[job.id]
+    state.emit(Forget(job))
+    runner = runner_id(job.user, job.role)
+    state.jobs_by_runner[runner] -= 1
+    if not state.jobs_by_runner[runner]:
+        del state.jobs_by_runner[runner]
+        frameworks.tear_down(state, TornDown(runner, "its last job was forgotten"))

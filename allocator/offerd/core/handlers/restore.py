@@ -12,7 +12,7 @@ from offerd.core.books.records import (
     RoleChange,
     Task,
 )
-from offerd.core.handlers import agents, frameworks, offers, roles, tasks
+from offerd.core.handlers import agents, frameworks, jobs, offers, roles, tasks
 from offerd.core.state import State
 
 # Each refers only to those before it.
@@ -34,7 +34,7 @@ def restore(state: State, records: Sequence[Record]) -> None:
             case Request():
                 _restore_request(state, record)
             case Job():
-                state.jobs[record.id], state.job_tasks[record.id] = record, {}
+                jobs.enter(state, record)
                 if record.ended_ms is not None:
                     state.past_jobs[record.id] = record
             case Task():

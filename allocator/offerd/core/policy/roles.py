@@ -8,7 +8,7 @@ from functools import lru_cache
 from offerd.core.durations import format_duration
 from offerd.core.names import lineage, parent_of
 from offerd.core.resources import Quantities, describe, to_milli
-from offerd.core.settings import ChildDefaults, RoleSettings
+from offerd.core.settings import ChildDefaults, RoleSettings, Settings
 from offerd.errors import Invalid
 
 
@@ -98,3 +98,11 @@ class Roles:
                     )
             below[parent_of(role)].update(promised[role])
         return promised | {"": below[""]}
+
+
+def check_roles(settings: Settings, source: str) -> None:
+    """Refuse roles that contradict each other, and say which file declares them."""
+    try:
+        Roles(settings.roles)
+    except Invalid as error:
+        raise Invalid(f"{source}: {error}") from None

@@ -39,8 +39,16 @@ class AgentService(agent_pb2_grpc.AgentServiceServicer):
         finally:
             stream.close(None)
             if shell.agents.detach(info.id, stream):
-                shell.apply(events.AgentDisconnected(info.id))
-                log.warning("agent disconnected", extra={"agent": info.name})
+                self._part(info, first.register.transient)
+
+    def _part(self, info: AgentInfo, transient: bool) -> None:
+        shell = self._shell
+        shell.apply(events.AgentDisconnected(info.id))
+        if transient and not shell.state.agents.by_id[info.id].tasks:
+            shell.apply(events.AgentRemoved(info.id, "it stopped"))
+            log.info("agent left", extra={"agent": info.name})
+        else:
+            log.warning("agent disconnected", extra={"agent": info.name})
 
     def _terms(self) -> agent_pb2.Registered:
         shell = self._shell

@@ -1,5 +1,6 @@
 """What every call passes through: the token on its way in, and errors on their way out."""
 
+import asyncio
 import hmac
 from collections.abc import Awaitable, Callable
 from functools import wraps
@@ -8,7 +9,7 @@ from typing import Any
 import grpc
 
 from offerd.errors import OfferdError
-from offerd.rpc import STATUS_CODES
+from offerd.rpc import FROM_MASTER, STATUS_CODES
 
 Context = grpc.aio.ServicerContext[Any, Any]
 
@@ -49,6 +50,8 @@ def rpc(method: Callable[[Any, Any, Context], Awaitable[Any]]) -> Any:
             return await method(self, request, context)
         except OfferdError as error:
             code = STATUS_CODES.get(type(error), grpc.StatusCode.FAILED_PRECONDITION)
-            await context.abort(code, str(error)[:_MAX_DETAILS])
+            await context.abort(code, str(error)[:_MAX_DETAILS], ((FROM_MASTER, "1"),))
+        except (grpc.aio.InternalError, asyncio.InvalidStateError):
+            return None  # The caller has gone.
 
     return guarded

@@ -26,6 +26,7 @@ from offerd.version import VERSION
 log = logging.getLogger(__name__)
 
 Row = TypeVar("Row")
+MAX_LISTED = 250_000
 _PAGE_ROWS = 500  # The loop serves others between two pages.
 _PROGRESS_SECONDS = 0.05  # An array's progress is sent no more often than this.
 
@@ -117,7 +118,10 @@ class OperatorService(operator_pb2_grpc.OperatorServiceServicer):
     @rpc
     async def ReadLogs(self, request: api.ReadLogsRequest, context: Context) -> None:
         subject = find_work(self._shell.state, request.id)
-        await self._relay.relay(subject, request.follow, context.write)
+        try:
+            await self._relay.relay(subject, request.follow, context.write)
+        except ExceptionGroup as failures:
+            raise failures.exceptions[0] from None
 
     @rpc
     async def ListTasks(self, request: api.ListTasksRequest, context: Context) -> None:
@@ -125,6 +129,11 @@ class OperatorService(operator_pb2_grpc.OperatorServiceServicer):
         state = self._shell.state
         total, tasks = work.list_tasks(state, find(state, request.id) if request.id else None)
         limit = min(request.limit or total, total)
+        if limit > MAX_LISTED:
+            raise Invalid(
+                f"{total:,} tasks match, and a listing holds at most {MAX_LISTED:,}: "
+                "set a limit, or name one job or task"
+            )
         for page in _pages(work.describe_task(state, task) for task in islice(tasks, limit)):
             await context.write(api.ListTasksResponse(tasks=page, total=total))
 

@@ -35,9 +35,10 @@ def list_tasks(state: State, subject: Subject | None) -> Listing:
     live = [task for task in tasks if task.ended_ms is None]
     ended = sorted((t for t in tasks if t.ended_ms is not None), key=lambda t: -(t.ended_ms or 0))
     waiting = [_unplaced(job, job.launched) for job in jobs if job.pending]
-    cancelled = [_unplaced(job, job.launched) for job in reversed(jobs) if job.cancelled]
-    total = len(tasks) + sum(job.count - job.launched for job in jobs)
-    return Listing(total, chain(live, *waiting, ended, *cancelled))
+    # One row stands for all that a job lost before they were placed.
+    cancelled = [Unplaced(job, job.launched) for job in reversed(jobs) if job.cancelled]
+    total = len(tasks) + sum(job.pending for job in jobs) + len(cancelled)
+    return Listing(total, chain(live, *waiting, ended, cancelled))
 
 
 def _unplaced(job: Job, first: int) -> Iterator[Unplaced]:

@@ -1,0 +1,31 @@
+"""What keeps one huge job or one slow reader from costing everyone."""
+
+import pytest
+
+from offerd import Client, Invalid, NotFound
+from offerd.master.streams import MAX_BACKLOG_BYTES, Stream
+from offerd.v1.agent_pb2 import ConnectResponse
+
+
+async def test_one_huge_batch_is_sent_but_a_growing_backlog_closes_the_stream():
+    stream = Stream(ConnectResponse)
+    stream.draft(2 * MAX_BACKLOG_BYTES)
+    stream.release()
+    stream.draft(MAX_BACKLOG_BYTES // 2)
+    stream.release()
+    assert not stream.closed.done()
+    stream.draft(MAX_BACKLOG_BYTES // 2)
+    stream.release()
+    assert "too far behind" in str(stream.closed.result())
+
+
+def test_a_huge_array_is_refused_as_a_listing_and_leaves_one_row_once_killed(cluster):
+    cluster.start_master()
+    with Client(cluster.connection) as client:
+        job_id = client.submit(["true"], count=5_000_000)
+        with pytest.raises(Invalid, match="at most 250,000"):
+            client.tasks()
+        with pytest.raises(NotFound):
+            client.tasks(".0")
+        client.kill(job_id)
+        assert [task.state for task in client.tasks().tasks] == ["killed"]
