@@ -13,6 +13,7 @@ from offerd.version import VERSION
 from offerd.wire import encode_resources
 from offerd_agent.config import AgentConfig
 from offerd_agent.detect import advertised_resources, declared_resources
+from offerd_agent.hostname import check_hostname
 from offerd_agent.launcher_link import LauncherLink
 from offerd_agent.launches import Launches
 from offerd_agent.load.host import find_host
@@ -35,7 +36,7 @@ async def run_agent(
     declared = declared_resources(config)
     identity = Register(
         name=check_name("agent name", config.name or socket.gethostname()),
-        hostname=socket.gethostname(),
+        hostname=config.hostname and check_hostname(config.hostname),
         attributes=parse_attributes(config.attributes),
         version=VERSION,
         transient=config.stop_tasks_on_exit,

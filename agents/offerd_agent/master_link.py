@@ -15,6 +15,7 @@ from offerd.errors import Conflict, Invalid, OfferdError, Unauthenticated, Unrea
 from offerd.v1.agent_pb2 import ConnectRequest, ConnectResponse, Register, Registered
 from offerd.v1.agent_pb2_grpc import AgentServiceStub
 from offerd.wire import encode_status
+from offerd_agent.hostname import default_hostname
 from offerd_agent.launches import Launches
 from offerd_agent.load.sampler import Sampler
 from offerd_agent.output import OutputReads
@@ -83,7 +84,7 @@ class MasterLink:
 
     async def _serve(self, call: _Call, address: str) -> None:
         async with asyncio.timeout(REGISTRATION_SECONDS):
-            await _write(call, self._registration())
+            await _write(call, self._registration(address))
             first = await _read(call)
         terms = first.registered
         self._accept(terms)
@@ -97,8 +98,9 @@ class MasterLink:
             reads.poll(),
         )
 
-    def _registration(self) -> ConnectRequest:
+    def _registration(self, address: str) -> ConnectRequest:
         message = ConnectRequest(register=self.identity, load=self.sampler.report())
+        message.register.hostname = self.identity.hostname or default_hostname(address)
         message.register.launch_ids.extend([*self.launches.live, *self.launches.ended])
         self.launches.repeat_updates()
         self._add_updates(message, len(self.launches.unsent))

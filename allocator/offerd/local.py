@@ -32,6 +32,7 @@ async def run_local_cluster(
                         work_dir=data_dir / "agents" / name,
                         name=name,
                         resources=resources,
+                        hostname="localhost",
                         host_parts=agents,
                         host_part=part,
                         stop_tasks_on_exit=True,

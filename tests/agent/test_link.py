@@ -15,6 +15,7 @@ from offerd.wire import decode_resources
 from offerd_agent.agent import run_agent
 from offerd_agent.config import AgentConfig
 from offerd_agent.detect import advertised_resources, declared_resources
+from offerd_agent.hostname import check_hostname, default_hostname
 from offerd_agent.load.source import Load
 from tests.agent.scripted import TOKEN, agent_of, is_alive, serving, until
 
@@ -37,6 +38,7 @@ async def test_registration_holds_what_was_declared_and_detects_the_rest(master,
         (first,) = master.greetings
     resources = decode_resources(first.register.resources)
     assert first.register.name == socket.gethostname()
+    assert first.register.hostname == "localhost"
     assert first.register.attributes == {"rack": "r1"}
     assert resources.scalars.keys() == {"cpus", "gpus", "mem"}
     assert resources.scalars["cpus"] == 64 * MILLI
@@ -44,6 +46,24 @@ async def test_registration_holds_what_was_declared_and_detects_the_rest(master,
     assert 0 < first.load.mem.mean < first.load.mem.capacity
     assert resources.scalars["mem"] / MILLI < first.load.mem.capacity
     assert 0 < first.load.cpus.capacity <= psutil.cpu_count()
+
+
+async def test_hostname_flag_is_registered(master, daemons):
+    daemons.spawn("--hostname", "[fd00::7]")
+    assert (await master.next_greeting()).register.hostname == "fd00::7"
+
+
+@pytest.mark.parametrize("address", ["127.0.0.2:1", "[::1]:1", "LocalHost:1"])
+def test_only_a_master_on_loopback_makes_the_default_hostname_localhost(address):
+    assert default_hostname(address) == "localhost"
+    assert default_hostname("localhost.example:1") == socket.gethostname()
+    assert default_hostname("192.0.2.1:1") == socket.gethostname()
+
+
+@pytest.mark.parametrize("text", ["a:80", "http://a", "a,b", "a b", "-a", " ", "0.0.0.0", "::"])
+def test_hostname_must_be_a_bare_name_or_address(text):
+    with pytest.raises(Invalid, match="hostname"):
+        check_hostname(text)
 
 
 def test_parts_of_a_host_share_nothing(tmp_path):

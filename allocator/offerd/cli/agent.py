@@ -20,6 +20,14 @@ def agent(
     name: Annotated[
         str, typer.Option(help="Unique in the cluster. Default: the host's name.")
     ] = "",
+    hostname: Annotated[
+        str,
+        typer.Option(
+            metavar="HOST",
+            help="Where other hosts reach its tasks. Default: the host's name, "
+            "or localhost if the master is on loopback.",
+        ),
+    ] = "",
     resources: Annotated[
         str, typer.Option(help="Such as 'cpus:4;mem:8G'. What it omits is detected.")
     ] = "",
@@ -36,5 +44,5 @@ def agent(
 
     start_logging(log_level)
     find_connection = partial(Connection.find, connection)
-    config = AgentConfig(work_dir, name, resources, attributes)
+    config = AgentConfig(work_dir, name, resources, attributes, hostname)
     run_until_signalled(run_agent(config, find_connection(), find_connection))
