@@ -146,22 +146,29 @@ class Sorter(Generic[Client]):
         the client whose turn it is, or add one to `done[its node.parent]`, and nothing else.
         """
         self._notice_totals()
-        node = root = self.root
+        node = top = self._first_fork()
         while True:
-            order = node.order
-            if node.stale and len(order) > 1:
+            if node.stale:
                 self._rerank(node)
-            position = done.get(node, 0)
-            if position < len(order):
-                node = order[position][3]
-                if node.client is not None:
-                    yield node.client
-                    node = root
-            elif node.parent:
+            try:
+                node = node.order[done.get(node, 0)][3]
+            except IndexError:
+                if node is top:
+                    return
+                assert node.parent
                 node = node.parent
                 done[node] += 1
-            else:
-                return
+                continue
+            if node.client is not None:
+                yield node.client
+                node = top
+
+    def _first_fork(self) -> Node[Client]:
+        """Above this node there is never a choice to make."""
+        node = self.root
+        while len(node.order) == 1 and node.order[0][3].client is None:
+            node = node.order[0][3]
+        return node
 
     def order(self, inactive_too: bool = False) -> list[Client]:
         return list(self._walk(self.root, inactive_too))

@@ -107,11 +107,13 @@ class State:
 
     def set_aside(self, agent: Agent, role: str, resources: Resources) -> None:
         self.agents.set_aside(agent, resources)
-        self.quota.charge(role, resources, +1)
+        if self.quota.roles.has_quota:
+            self.quota.charge(role, resources, +1)
 
     def give_back(self, agent: Agent, role: str, resources: Resources) -> None:
         self.agents.give_back(agent, resources)
-        self.quota.charge(role, resources, -1)
+        if self.quota.roles.has_quota:
+            self.quota.charge(role, resources, -1)
 
     def update_interest(self, seat: Seat) -> None:
         """Call after any change to whether a seat wants offers."""

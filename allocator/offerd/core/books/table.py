@@ -121,14 +121,16 @@ class AgentTable:
         return mask
 
     def set_aside(self, agent: Agent, resources: Resources) -> None:
-        resources = self._draw_on_pools(agent, resources, +1)
-        agent.free -= resources
-        self._mirror(agent, resources, -1)
+        if (own := own_part(agent, resources)) is not resources:
+            _draw_on_pools(agent, resources - own, +1)
+        agent.free -= own
+        self._mirror(agent, own, -1)
 
     def give_back(self, agent: Agent, resources: Resources) -> None:
-        resources = self._draw_on_pools(agent, resources, -1)
-        agent.free += resources
-        self._mirror(agent, resources, +1)
+        if (own := own_part(agent, resources)) is not resources:
+            _draw_on_pools(agent, resources - own, -1)
+        agent.free += own
+        self._mirror(agent, own, +1)
 
     def count_use(self, agent: Agent, resources: Resources, sign: int) -> None:
         """Note that a task took (+1), or left (-1), resources that are set aside."""
@@ -161,14 +163,6 @@ class AgentTable:
         for key in self.reserved:
             if split_key(key)[0] == name and is_within(role, split_key(key)[1]) == usable:
                 yield key
-
-    def _draw_on_pools(self, agent: Agent, resources: Resources, sign: int) -> Resources:
-        """Return the rest, which is the agent's own."""
-        own = own_part(agent, resources)
-        if own is not resources:
-            for name in agent.pools.keys() & resources.scalars.keys() - own.scalars.keys():
-                agent.pools[name].used += sign * resources.scalars[name]
-        return own
 
     def _mirror(self, agent: Agent, changed: Resources, sign: int) -> None:
         agent.changed_at = self.changes = self.changes + 1
@@ -203,3 +197,8 @@ def own_part(agent: Agent, resources: Resources) -> Resources:
         return resources
     own = {key: n for key, n in resources.scalars.items() if split_key(key)[0] in has.quantities}
     return Resources(own, resources.discrete)
+
+
+def _draw_on_pools(agent: Agent, pooled: Resources, sign: int) -> None:
+    for name in agent.pools.keys() & pooled.scalars.keys():
+        agent.pools[name].used += sign * pooled.scalars[name]

@@ -100,4 +100,4 @@ def booked_milli(agent: Agent, name: str) -> int:
 def headroom_milli(agent: Agent, name: str) -> int:
     """What may still be offered. It is negative where the agent is over its budget already."""
     headroom = agent.free.quantities.get(name, 0) - agent.withheld.get(name, 0)
-    return headroom if name in GATED else max(headroom, 0)  # A busy GPU stops no other work.
+    return headroom if name in GATED or headroom > 0 else 0  # A busy GPU stops no other work.

@@ -1,5 +1,6 @@
 """Picks agents for one query, task after task, without a scan for each."""
 
+from bisect import insort
 from collections import Counter
 from heapq import heapify, heappop, heappush
 from typing import NamedTuple
@@ -67,7 +68,7 @@ class Candidates:
                 self._rejected[predicate.name] += rejected.size
         if not rows.size:
             return
-        self._ranks[rows] = ranks = self._ranking.rank(rows)
+        self._ranks[rows] = ranks = self._ranking.ranks(rows)
         if not self._complete:
             rows = rows[np.argpartition(-ranks, self._shortlist)[: self._shortlist]]
         entries = zip((-self._ranks[rows]).tolist(), rows.tolist(), strict=True)
@@ -75,22 +76,23 @@ class Candidates:
         heapify(self._heap)
 
     def _best(self, query: Query) -> tuple[float, Agent, Resources] | None:
-        heap, table = self._heap, self._table
-        checked: list[tuple[_Entry, Agent, Resources]] = []
-        while heap and len(checked) < _RECHECKS and not (checked and checked[0][0] < heap[0]):
-            _, slot, ranked_at = entry = heappop(heap)
-            agent = table.at(slot)
-            if cut := query.cut(agent):
-                if agent.changed_at > ranked_at:
-                    entry = (-float(self._ranking.rank(slot)), slot, table.changes)
-                checked.append((entry, agent, cut))
-                checked.sort()
-        for entry, _, _ in checked:
-            heappush(heap, entry)
-        if not checked:
-            return None
-        entry, agent, cut = checked[0]
-        return -entry[0], agent, cut
+        heap, table, rank_of = self._heap, self._table, self._ranking.rank
+        while heap:
+            checked: list[_Entry] = []
+            for _ in range(_RECHECKS):
+                _, slot, ranked_at = entry = heappop(heap)
+                if table.at(slot).changed_at > ranked_at:
+                    entry = -rank_of(slot), slot, table.changes
+                insort(checked, entry)
+                if not heap or checked[0] < heap[0]:
+                    break
+            minus_rank, slot, _ = checked[0]
+            cut = query.cut(agent := table.at(slot))
+            for entry in checked if cut else checked[1:]:
+                heappush(heap, entry)
+            if cut:
+                return -minus_rank, agent, cut
+        return None
 
 
 class SpreadCandidates(Candidates):
@@ -101,7 +103,7 @@ class SpreadCandidates(Candidates):
         while self._ranks[slot := int(np.argmax(self._ranks + priorities))] > -np.inf:
             agent = self._table.at(slot)
             cut = query.cut(agent)
-            rank = float(self._ranking.rank(slot)) if cut else -np.inf
+            rank = self._ranking.rank(slot) if cut else -np.inf
             outdated, self._ranks[slot] = rank < self._ranks[slot], rank
             if cut and not outdated:
                 return Pick(agent, cut)

@@ -129,9 +129,11 @@ def _best_placements(query: Query, counts: Counts) -> list[Placement]:
     rows, ranking = np.flatnonzero(counts), Ranking(query)
     if not rows.size:
         return []
-    ranks = ranking.rank(rows) + ranking.priorities()[rows]
+    ranks = ranking.ranks(rows) + ranking.priorities()[rows]
     return [
-        Placement(query.state.agents.at(row).info.name, counts[row].item(), ranking.score(row))
+        Placement(
+            query.state.agents.at(row).info.name, counts[row].item(), float(ranking.score(row))
+        )
         for row in rows[np.argsort(-ranks, kind="stable")[:_PLACEMENTS]].tolist()
     ]
 

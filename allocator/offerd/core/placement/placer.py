@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Hashable
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -14,35 +15,43 @@ from offerd.core.placement.scores import RowIndexes
 from offerd.core.state import State
 
 
+@dataclass(eq=False, slots=True)
+class Search:
+    """What one pass has learned for all the queries of one key."""
+
+    key: Hashable
+    candidates: Candidates | None = None  # None until the first scan.
+    failed: set[int] = field(default_factory=set)  # The sizes of the starts that do not fit.
+
+
 class Placer:
     def __init__(self, state: State, holds: Holds, rejections: Counter[str] | None = None) -> None:
         self.holds = holds
         self._state = state
         self._rejections = rejections
-        self._queries: dict[Ask, tuple[Query, Hashable]] = {}
-        self._candidates: dict[Hashable, Candidates] = {}
+        self._has_quota = state.quota.roles.has_quota
+        self._queries: dict[Ask, tuple[Query, Search]] = {}
+        self._searches: dict[Hashable, Search] = {}
         self._familiar: dict[Seat | None, RowIndexes] = {None: np.zeros(0, np.intp)}
 
-    def query(self, ask: Ask) -> tuple[Query, Hashable]:
-        """The ask as things stand, and its key."""
+    def query(self, ask: Ask) -> tuple[Query, Search]:
+        """The ask as things stand."""
         known = self._queries.get(ask)
-        if not known or known[0].holds is not self.holds or self._state.quota.roles.has_quota:
+        if not known or self._has_quota or known[0].holds is not self.holds or known[0].pooled:
             query = Query(self._state, ask, self.holds, known[0].tally if known else None)
-            known = self._queries[ask] = query, query.key
+            key = query.key
+            known = self._queries[ask] = query, self._searches.setdefault(key, Search(key))
         return known
 
-    def has_scanned(self, key: Hashable) -> bool:
-        return key in self._candidates
-
-    def candidates(self, query: Query, key: Hashable) -> Candidates:
-        if key not in self._candidates:
+    def candidates(self, query: Query, search: Search) -> Candidates:
+        if search.candidates is None:
             kind = SpreadCandidates if query.rules.spread else Candidates
-            self._candidates[key] = kind(query, self._rejections)
-        return self._candidates[key]
+            search.candidates = kind(query, self._rejections)
+        return search.candidates
 
-    def pick(self, query: Query, key: Hashable) -> Pick | None:
+    def pick(self, query: Query, search: Search) -> Pick | None:
         """Choose for one task, which the caller must book before it picks again."""
-        picked = self.candidates(query, key).pick(query, self._familiar_rows(query.seat))
+        picked = self.candidates(query, search).pick(query, self._familiar_rows(query.seat))
         if picked and query.tally:
             query.tally.add(picked.agent)
         return picked
@@ -61,8 +70,8 @@ def try_placing(state: State, ask: Ask, holds: Holds, most: int) -> list[Pick]:
     picks: list[Pick] = []
     singly = Ask(ask.shape, ask.role, ask.seat, ask.rules.one_by_one, ask.request)
     while len(picks) < most:
-        query, key = placer.query(singly)
-        if query.is_barred or not (picked := placer.pick(query, key)):
+        query, search = placer.query(singly)
+        if query.is_barred or not (picked := placer.pick(query, search)):
             break
         state.set_aside(picked.agent, ask.role, picked.cut)
         picks.append(picked)

@@ -14,7 +14,7 @@ from offerd.core.state import State
 
 
 class Query:
-    """Where there is quota, it holds good only until the next task is booked."""
+    """Where there is quota or a pool, it holds good only until the next task is booked."""
 
     def __init__(
         self, state: State, ask: Ask, holds: Holds = NO_HOLDS, tally: Tally | None = None
@@ -31,6 +31,8 @@ class Query:
             for name, milli in self.allowance.unreserved.items()
             if milli < ask.shape.counts.get(name, 0)
         }
+        self._is_plain = not (self.tally or self.pooled or self.hold or self.shortfalls)
+        self.is_barred = self._is_barred()
 
     def _binding(self, hold: AgentHold | None) -> AgentHold | None:
         if hold is None:
@@ -64,8 +66,7 @@ class Query:
         keys = ((role, name) for role in lineage(self.role) for name in self.ask.shape.counts)
         return next((limits[key] for key in keys if key in limits), None) if limits else None
 
-    @property
-    def is_barred(self) -> bool:
+    def _is_barred(self) -> bool:
         """Whether something off the agents rules a start out, so that no scan is needed."""
         table, tasks = self.state.agents, self.ask.at_once
         for name, milli in self.allowance.unreserved.items():
@@ -89,6 +90,8 @@ class Query:
         for name in agent.withheld:
             if self.headroom(agent, name) < self.shape.scalars.get(name, 0):
                 return None
+        if self._is_plain and not agent.has_reservations:
+            return take(agent.free, self.shape)
         if self.tally:
             for attribute, most in self.rules.max_per:
                 if self.tally.beside(attribute, agent) >= most:

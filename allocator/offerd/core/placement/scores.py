@@ -1,75 +1,89 @@
 """Ranks the agents where a task fits. A scorer gives 0 to 1, for one row or for many."""
 
-import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from offerd.core.books.attributes import Mask
+from offerd.core.gate.load import GATED
 from offerd.core.placement.query import Query
 from offerd.core.risk import overload_risks
 
 RowIndexes = NDArray[np.intp]
-Rows = int | RowIndexes
-Scores = Any  # A float for one row, an array for many.
-Scorer = Callable[[Query, Rows], Scores]
+Score = Callable[[Any], Any]  # From a row to a float, or from rows to an array.
 
 # Each step outweighs all that is compared after it.
 _PRIORITY_STEP = 2.0
 _BUCKET_STEP = 2.0**20
 
 
-def pack(query: Query, rows: Rows) -> Scores:
+class Lens(NamedTuple):
+    """How a scorer reads columns. For one row, NumPy's scalars would be several times slower."""
+
+    view: Callable[[Any], Any]
+    larger: Callable[[Any, Any], Any]
+
+
+ONE_ROW = Lens(memoryview, max)
+MANY_ROWS = Lens(np.asarray, np.maximum)
+
+
+def pack(query: Query, lens: Lens) -> Score:
     """How full the agent would be, on average over what the task needs."""
-    return 1 - spread(query, rows)
+    emptiness = spread(query, lens)
+    return lambda rows: 1 - emptiness(rows)
 
 
-def spread(query: Query, rows: Rows) -> Scores:
+def spread(query: Query, lens: Lens) -> Score:
     """How empty the agent would be, on average over what the task needs."""
-    free, total, needs = query.state.agents.free, query.state.agents.total, query.shape.scalars
-    left = ((free[name][rows] - need) / total[name][rows] for name, need in needs.items())
-    return sum(left) / len(needs)
-
-
-def safe_balance(query: Query, rows: Rows) -> Scores:
-    """Favours low and steady load."""
-    sigma = query.state.agents.sigma
-    larger, root = (max, math.sqrt) if isinstance(rows, int) else (np.maximum, np.sqrt)
-    cpus = _mu(query, "cpus", rows) + root(_at(sigma["cpus"], rows))
-    mem = _mu(query, "mem", rows) + root(_at(sigma["mem"], rows))
-    return larger(1 - larger(cpus, mem) / 2, 0)
-
-
-def safe_overload(query: Query, rows: Rows) -> Scores:
-    """Favours the least use of the risk budget."""
-    spent = (
-        overload_risks(_mu(query, name, rows), query.state.agents.sigma[name][rows], each.threshold)
-        / each.risk
-        for name, each in query.state.gate.budgets.items()
-    )
-    return 1 - np.sqrt(np.minimum(np.maximum(*spent), 1))
-
-
-def interference(query: Query, rows: Rows) -> Scores:
-    """Favours hosts whose tasks press least on memory. Among equals, low and steady load."""
-    quiet = query.state.agents.scores["interference"][rows]
-    return 0.999 * quiet + 0.001 * safe_balance(query, rows)
-
-
-def _mu(query: Query, name: str, rows: Rows) -> Scores:
     table = query.state.agents
-    left = _at(table.free.of(name), rows) - query.shape.scalars.get(name, 0)
-    return _at(table.mu_when_full[name], rows) - left * _at(table.mu_per_milli[name], rows)
+    parts = [
+        (lens.view(table.free.of(name)), need, lens.view(table.total.of(name)))
+        for name, need in query.shape.scalars.items()
+    ]
+    return lambda rows: sum([(free[rows] - n) / has[rows] for free, n, has in parts]) / len(parts)
 
 
-def _at(column: NDArray[Any], rows: Rows) -> Scores:
-    """For one row, a plain number: arithmetic on NumPy's scalars is several times slower."""
-    return column.item(rows) if isinstance(rows, int) else column[rows]
+def safe_balance(query: Query, lens: Lens) -> Score:
+    """Favours low and steady load."""
+    sigma, larger = query.state.agents.sigma, lens.larger
+    cpus, mem = (_mu(query, lens, name, plus=np.sqrt(sigma[name])) for name in GATED)
+    return lambda rows: larger(1 - larger(cpus(rows), mem(rows)) / 2, 0)
 
 
-SCORERS: dict[str, Scorer] = {
+def safe_overload(query: Query, lens: Lens) -> Score:
+    """Favours the least use of the risk budget."""
+    sigma, budgets = query.state.agents.sigma, query.state.gate.budgets
+    mu = {name: _mu(query, lens, name) for name in GATED}
+
+    def score(rows: Any) -> Any:
+        spent = (
+            overload_risks(mu[name](rows), sigma[name][rows], budget.threshold) / budget.risk
+            for name, budget in budgets.items()
+        )
+        return 1 - np.sqrt(np.minimum(np.maximum(*spent), 1))
+
+    return score
+
+
+def interference(query: Query, lens: Lens) -> Score:
+    """Favours hosts whose tasks press least on memory. Among equals, low and steady load."""
+    quiet = lens.view(query.state.agents.scores["interference"])
+    balance = safe_balance(query, lens)
+    return lambda rows: 0.999 * quiet[rows] + 0.001 * balance(rows)
+
+
+def _mu(query: Query, lens: Lens, name: str, plus: Any = 0) -> Score:
+    """The load to expect with the task there. It follows `free` as tasks are booked."""
+    table, need = query.state.agents, query.shape.scalars.get(name, 0)
+    when_full = lens.view(table.mu_when_full[name] + plus)
+    free, per_milli = lens.view(table.free.of(name)), lens.view(table.mu_per_milli[name])
+    return lambda rows: when_full[rows] - (free[rows] - need) * per_milli[rows]
+
+
+SCORERS: dict[str, Callable[[Query, Lens], Score]] = {
     "pack": pack,
     "spread": spread,
     "safe-balance": safe_balance,
@@ -90,7 +104,8 @@ class Ranking:
     def __init__(self, query: Query) -> None:
         self._query = query
         table, rules = query.state.agents, query.rules
-        self._scorer = SCORERS[rules.scorer or query.state.settings.scorer]
+        scorer = SCORERS[rules.scorer or query.state.settings.scorer]
+        self.score, self._scores = scorer(query, ONE_ROW), scorer(query, MANY_ROWS)
         prefer = [table.attributes.meeting(each) for each in rules.prefer]
         avoid = [table.attributes.meeting(each) for each in rules.avoid]
         # offerd's own dislikes count only among agents that the request's leave equal.
@@ -100,17 +115,18 @@ class Ranking:
         asked = (
             buckets(len(table.rows), prefer, avoid) * (len(unwise) + 1) if prefer or avoid else 0
         )
-        self._buckets = (asked + buckets(len(table.rows), (), unwise)) * _BUCKET_STEP
+        self._buckets: Any = (asked + buckets(len(table.rows), (), unwise)) * _BUCKET_STEP
+        self._bucket: Any = memoryview(self._buckets)
 
-    def score(self, row: int) -> float:
-        return float(self._scorer(self._query, row))
-
-    def rank(self, rows: Rows) -> Scores:
+    def rank(self, row: int) -> float:
         """Higher is better."""
-        return _at(self._buckets, rows) + self._scorer(self._query, rows)
+        return float(self._bucket[row] + self.score(row))
 
-    def priorities(self) -> Scores:
+    def ranks(self, rows: RowIndexes) -> NDArray[np.float64]:
+        return np.asarray(self._buckets[rows] + self._scores(rows))
+
+    def priorities(self) -> NDArray[np.float64]:
         """To be added to the ranks: lower where more of the request's tasks are nearby."""
         tally, zeros = self._query.tally, np.zeros(len(self._buckets))
         nearby = (tally.by_row(each) for each in self._query.rules.spread if tally)
-        return -_PRIORITY_STEP * sum(nearby, zeros)
+        return np.asarray(-_PRIORITY_STEP * sum(nearby, zeros))

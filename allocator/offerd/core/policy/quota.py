@@ -55,8 +55,6 @@ class Quota:
 
     def charge(self, role: str, resources: Resources, sign: int) -> None:
         """Follow the table, which has just set `resources` aside (+1) or got them back (-1)."""
-        if not self.roles.has_quota:
-            return
         for each in lineage(role):
             held = self._held[each]
             for name, milli in resources.counts.items():

@@ -43,7 +43,8 @@ def cap(resources: Resources, name: str, most_milli: int) -> Resources:
     if resources.counts.get(name, 0) <= most_milli:
         return resources
     if most_milli > 0 and resources.scalars.get(name) == resources.counts[name]:  # Unreserved.
-        return Resources(resources.scalars | {name: most_milli}, resources.discrete)
+        plain = not resources.has_reservations
+        return Resources(resources.scalars | {name: most_milli}, resources.discrete, plain)
     scalars = {key: each for key, each in resources.scalars.items() if split_key(key)[0] != name}
     discrete = {key: each for key, each in resources.discrete.items() if split_key(key)[0] != name}
     if name not in resources.quantities:

@@ -18,6 +18,7 @@ Quantities = Mapping[str, int]  # Thousandths by resource name, whatever the res
 _WELL_KNOWN = ("cpus", "mem", "disk", "ports", "gpus")
 # Any name can be a resource, but these are all but certainly slips.
 _SLIPS = {"cpu": "cpus", "cores": "cpus", "memory": "mem", "ram": "mem", "gpu": "gpus"}
+_NOTHING: dict[str, Any] = {}  # Shared, and never changed.
 _NAME = re.compile(r"\w[\w./-]*")
 _ITEM = re.compile(r"[^\s,;{}]+")
 
@@ -42,15 +43,20 @@ def split_key(key: str) -> tuple[str, str]:
 class Resources:
     """Keys are spelled as in Mesos text: "cpus", or "cpus(eng)" where reserved. None is empty."""
 
-    __slots__ = ("_counts", "_hash", "_quantities", "discrete", "scalars")
+    __slots__ = ("_hash", "counts", "discrete", "has_reservations", "quantities", "scalars")
 
-    def __init__(self, scalars: dict[str, int], discrete: dict[str, Any] | None = None) -> None:
-        """Trust the arguments. Input from outside goes through `of`."""
+    def __init__(
+        self, scalars: dict[str, int], discrete: dict[str, Any] | None = None, plain: bool = False
+    ) -> None:
+        """Trust the arguments: input from outside goes through `of`. `plain` means unreserved."""
         self.scalars = scalars
-        self.discrete = discrete or {}  # `Ranges` or `frozenset[str]`, one kind to a key.
-        self._quantities: Quantities | None = None
-        self._counts: Quantities | None = None
+        self.discrete = discrete or _NOTHING  # `Ranges` or `frozenset[str]`, one kind to a key.
+        self.has_reservations = not plain and "(" in "".join([*scalars, *self.discrete])
+        self.quantities: Quantities = scalars  # The scalars by name. Shares are made of these.
+        self.counts: Quantities = self.sizes if discrete else scalars  # With ranges and sets.
         self._hash: int | None = None
+        if self.has_reservations:
+            self.quantities, self.counts = _sum_by_name(scalars), _sum_by_name(self.counts)
 
     @staticmethod
     def of(entries: Iterable[Entry]) -> Resources:
@@ -75,44 +81,24 @@ class Resources:
             yield Entry(name, value, role)
 
     @property
-    def quantities(self) -> Quantities:
-        """The scalars by name. Shares are made of these."""
-        if self._quantities is None:
-            scalars = self.scalars
-            self._quantities = _sum_by_name(scalars.items()) if self.has_reservations else scalars
-        return self._quantities
-
-    @property
-    def counts(self) -> Quantities:
-        """The quantities, and how many there are in each range or set, in thousandths too."""
-        if not self.discrete:
-            return self.quantities
-        if self._counts is None:
-            sizes = self.sizes
-            self._counts = _sum_by_name(sizes.items()) if self.has_reservations else sizes
-        return self._counts
-
-    @property
     def sizes(self) -> dict[str, int]:
-        """As `counts`, but by key."""
+        """By key: each scalar, and how many there are in each range or set, in thousandths."""
         sizes = self.scalars.copy()
         for key, value in self.discrete.items():
             sizes[key] = len(value) * MILLI
         return sizes
 
-    @property
-    def has_reservations(self) -> bool:
-        return "(" in "".join(self.scalars) or "(" in "".join(self.discrete)
-
     def __add__(self, other: Resources) -> Resources:
-        if not self or not other:
-            return self or other
-        scalars, discrete = self.scalars.copy(), self.discrete.copy()
+        if not self.counts or not other.counts:
+            return self if self.counts else other
+        scalars, discrete = self.scalars.copy(), self.discrete
         for key, milli in other.scalars.items():
             scalars[key] = scalars.get(key, 0) + milli
-        for key, value in other.discrete.items():
-            discrete[key] = discrete[key] | value if key in discrete else value
-        return Resources(scalars, discrete)
+        if other.discrete:
+            discrete = discrete.copy()
+            for key, value in other.discrete.items():
+                discrete[key] = discrete[key] | value if key in discrete else value
+        return Resources(scalars, discrete, not (self.has_reservations or other.has_reservations))
 
     def __sub__(self, other: Resources) -> Resources:
         if other is self:
@@ -123,29 +109,27 @@ class Resources:
 
     def without(self, other: Resources) -> Resources:
         """Remove as much of `other` as there is."""
-        scalars, discrete = self.scalars.copy(), self.discrete.copy()
+        scalars, discrete = self.scalars.copy(), self.discrete
         for key, milli in other.scalars.items():
-            if scalars.get(key, 0) > milli:
-                scalars[key] -= milli
-            else:
-                scalars.pop(key, None)
-        for key, value in other.discrete.items():
-            if discrete.get(key) is value:  # An offer of all the ports shares the agent's own.
-                del discrete[key]
-            elif type(discrete.get(key)) is type(value):
-                discrete[key] -= value
-                if not discrete[key]:
-                    del discrete[key]
-        return Resources(scalars, discrete)
+            if (left := scalars.get(key, 0) - milli) > 0:
+                scalars[key] = left
+            elif key in scalars:
+                del scalars[key]
+        if other.discrete:
+            # An offer of all the ports shares the agent's own.
+            discrete = _NOTHING if other.discrete is discrete else _less(discrete, other.discrete)
+        return Resources(scalars, discrete, not self.has_reservations)
 
     def contains(self, other: Resources) -> bool:
+        scalars = self.scalars
         for key, milli in other.scalars.items():
-            if self.scalars.get(key, 0) < milli:
+            if scalars.get(key, 0) < milli:
                 return False
-        for key, value in other.discrete.items():
-            mine = self.discrete.get(key, ())
-            if type(mine) is not type(value) or not value <= mine:
-                return False
+        if other.discrete and other.discrete is not self.discrete:
+            for key, value in other.discrete.items():
+                mine = self.discrete.get(key, ())
+                if type(mine) is not type(value) or not value <= mine:
+                    return False
         return True
 
     @property
@@ -163,7 +147,7 @@ class Resources:
         )
 
     def __bool__(self) -> bool:
-        return bool(self.scalars or self.discrete)
+        return bool(self.counts)
 
     def __eq__(self, other: object) -> bool:
         return (
@@ -205,9 +189,17 @@ def _checked(entry: Entry) -> Entry:
     return entry
 
 
-def _sum_by_name(amounts: Iterable[tuple[str, int]]) -> dict[str, int]:
+def _less(discrete: dict[str, Any], other: dict[str, Any]) -> dict[str, Any]:
+    left = {
+        key: value - other[key] if type(other.get(key)) is type(value) else value
+        for key, value in discrete.items()
+    }
+    return {key: value for key, value in left.items() if value}
+
+
+def _sum_by_name(amounts: Quantities) -> dict[str, int]:
     sums: dict[str, int] = {}
-    for key, milli in amounts:
+    for key, milli in amounts.items():
         name = split_key(key)[0]
         sums[name] = sums.get(name, 0) + milli
     return sums

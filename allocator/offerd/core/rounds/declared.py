@@ -8,7 +8,7 @@ from offerd.core.books.records import Request
 from offerd.core.handlers import offers
 from offerd.core.placement.ask import Ask
 from offerd.core.placement.candidates import Pick
-from offerd.core.placement.placer import Placer, try_placing
+from offerd.core.placement.placer import Placer, Search, try_placing
 from offerd.core.placement.query import Query
 from offerd.core.rounds.holding import hold_for
 from offerd.core.state import State
@@ -26,7 +26,6 @@ class DeclaredOffers:
         self.next_overdue_ms: int | None = None
         self._state = state
         self._gained = gained
-        self._failed: set[Hashable] = set()
         self._impossible: set[Hashable] = set()
         self._merged: dict[tuple[Request, Agent], Offer] = {}
         self._grants: dict[tuple[Seat, bool], Iterator[bool]] = {}
@@ -45,9 +44,9 @@ class DeclaredOffers:
             while request.unplaced > 0 and not self._is_holding(request):
                 if only_if_owed and not state.quota.is_owed(seat.role, request.shape.counts):
                     break
-                query, key = self.placer.query(ask)
-                if not (picks := self._pick(query, key)):
-                    self._keep_waiting(query, request, key)
+                query, search = self.placer.query(ask)
+                if not (picks := self._pick(query, search)):
+                    self._keep_waiting(query, request, search)
                     break
                 self._offer(seat, request, picks)
                 yield True
@@ -57,30 +56,28 @@ class DeclaredOffers:
         hold = self.placer.holds.agents
         return hold is not None and hold.request is request
 
-    def _pick(self, query: Query, key: Hashable) -> Sequence[Pick]:
+    def _pick(self, query: Query, search: Search) -> Sequence[Pick]:
         tasks = query.ask.at_once
-        if (key, tasks) in self._failed or query.is_barred:
+        if tasks in search.failed or query.is_barred:
             return ()
-        picks: Sequence[Pick] = ()
-        if self._may_fit(query, key):
+        if search.candidates or self._may_fit(query, search):
             if not query.rules.gang:
-                picks = [picked] if (picked := self.placer.pick(query, key)) else ()
-            elif self.placer.candidates(query, key).at_most >= tasks:
+                if picked := self.placer.pick(query, search):
+                    return (picked,)
+            elif self.placer.candidates(query, search).at_most >= tasks:
                 picks = try_placing(self._state, query.ask, query.holds, tasks)
-        if len(picks) == tasks:
-            return picks
+                if len(picks) == tasks:
+                    return picks
         if tasks == 1 or not query.allowance.unreserved:  # Else it may be this role's failure only.
-            self._failed.add((key, tasks))
+            search.failed.add(tasks)
             if query.is_local:
-                self.stuck.add((key, tasks))
+                self.stuck.add((search.key, tasks))
         return ()
 
-    def _may_fit(self, query: Query, key: Hashable) -> bool:
+    def _may_fit(self, query: Query, search: Search) -> bool:
         """What fitted nowhere last time can only fit where something has changed."""
-        if self.placer.has_scanned(key) or len(self._gained) > _FEW_AGENTS:
-            return True
-        was_stuck = (key, query.ask.at_once) in self._state.stuck
-        return not was_stuck or any(map(query.cut, self._gained))
+        was_stuck = (search.key, query.ask.at_once) in self._state.stuck
+        return not was_stuck or len(self._gained) > _FEW_AGENTS or any(map(query.cut, self._gained))
 
     def _offer(self, seat: Seat, request: Request, picks: Sequence[Pick]) -> None:
         state = self._state
@@ -95,14 +92,13 @@ class DeclaredOffers:
             offers.bind_into_gang(list(merged.values()))
         request.waiting_since_ms = state.now_ms
 
-    def _keep_waiting(self, query: Query, request: Request, key: Hashable) -> None:
+    def _keep_waiting(self, query: Query, request: Request, search: Search) -> None:
         state, ask = self._state, query.ask
+        kind = search, ask.role, ask.at_once
         overdue_ms = request.waiting_since_ms + state.settings.patience_ms
         if overdue_ms > state.now_ms:
             self.next_overdue_ms = min(overdue_ms, self.next_overdue_ms or overdue_ms)
-        elif (
-            not query.limit_hold and (kind := (key, ask.role, ask.at_once)) not in self._impossible
-        ):
+        elif not query.limit_hold and kind not in self._impossible:
             holds = hold_for(state, ask, self.placer.holds)
             if holds is None:
                 self._impossible.add(kind)
