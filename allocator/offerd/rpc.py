@@ -20,6 +20,9 @@ from offerd.errors import (
 MAX_MESSAGE_BYTES = 16 * 2**20
 BATCH_BYTES = 2**20  # Senders start a new message here, well short of the limit.
 MISSED_HEARTBEATS = 3
+PING_INTERVAL_MS = 5000
+PING_TIMEOUT_MS = 10_000
+LEAST_PING_INTERVAL_MS = 500  # The master hangs up on a client that pings more often.
 FROM_MASTER = "offerd-refusal"  # A trailer that tells the master's own errors from gRPC's.
 
 CHANNEL_OPTIONS = (
@@ -46,7 +49,14 @@ _TRANSIENT = (
 
 
 def open_channel(address: str) -> grpc.Channel:
-    return grpc.insecure_channel(address, CHANNEL_OPTIONS)
+    """The operator's streams have no heartbeats, so only pings can tell of a frozen master."""
+    keepalive = (
+        ("grpc.keepalive_time_ms", PING_INTERVAL_MS),
+        ("grpc.keepalive_timeout_ms", PING_TIMEOUT_MS),
+        ("grpc.http2.ping_timeout_ms", PING_TIMEOUT_MS),
+        ("grpc.http2.max_pings_without_data", 0),  # Or they stop after two, on a quiet stream.
+    )
+    return grpc.insecure_channel(address, (*CHANNEL_OPTIONS, *keepalive))
 
 
 def open_async_channel(address: str) -> grpc.aio.Channel:

@@ -2,7 +2,7 @@ import sys
 
 import pytest
 
-from offerd.client.blocking import transcribe
+from offerd.client.output import transcribe
 from offerd.client.views import Output
 from offerd.core.command import Command
 from offerd.errors import Invalid, NotFound

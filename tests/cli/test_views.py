@@ -4,7 +4,7 @@ import time
 
 import pytest
 
-from offerd.cli.views import PS_ROWS
+from offerd.cli.ps import PS_ROWS
 from tests.cli.shell import refusal
 from tests.live import OFFERD, wait_until
 
@@ -93,7 +93,7 @@ def test_relations(running_cluster, client):
 def test_explain_a_shape(running_cluster):
     fitting = running_cluster.json("explain", "--cpus", 1, "--mem", "2G")
     assert (fitting["fits"], fitting["rejected"]) == (2, {})
-    assert "a1: 2 tasks" in running_cluster.cli("explain", "--mem", "2G").stdout
+    assert "a1  2 tasks" in running_cluster.cli("explain", "--mem", "2G").stdout
     too_large = running_cluster.json("explain", "--resources", "gpus:1")
     assert (too_large["fits"], too_large["rejected"]) == (0, {"resources": 1})
 

@@ -5,7 +5,19 @@ from typing import Annotated
 
 import typer
 
-from offerd.cli import agent, demo, dev, jobs, master, simulate, views
+from offerd.cli import (
+    agent,
+    demo,
+    dev,
+    explain,
+    frameworks,
+    hosts,
+    jobs,
+    master,
+    ps,
+    roles,
+    simulate,
+)
 from offerd.cli.text import say
 from offerd.errors import OfferdError
 from offerd.version import VERSION
@@ -16,7 +28,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["--help", "-h"]},
 )
-for module in (jobs, views, dev, demo, master, agent, simulate):
+for module in (jobs, ps, explain, hosts, frameworks, roles, dev, demo, master, agent, simulate):
     app.add_typer(module.commands)
 
 

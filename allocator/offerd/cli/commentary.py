@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from offerd.cli.explanation import explain_briefly
 from offerd.cli.screen import Screen
 from offerd.cli.text import duration, plural
+from offerd.core.rules import MAX_GANG
 from offerd.core.status import Reason
 from offerd.errors import OfferdError
 
@@ -22,6 +23,7 @@ BAR_SECONDS = 0.1
 BAR_CELLS = 20
 LINE_SECONDS = 5.0  # Without a terminal: the least time between two lines of progress,
 LINE_STEPS = 20  # and the most lines in all.
+STOPPED_BY_OFFERD = (Reason.TIME_LIMIT, Reason.GANG_FAILED)
 
 
 class Commentary:
@@ -59,11 +61,26 @@ class Commentary:
             if failure and progress.failed + progress.lost:
                 more = f"`offerd ps {progress.id}` lists them all"
                 self._screen.say(f"the first failure: {failure.message}; {more}")
+            if progress.killed:
+                self._tell_of_stops(progress)
+        elif failure and failure.reason in STOPPED_BY_OFFERD:
+            self._screen.say(f"{progress.id} was killed: {failure.message}")
         elif progress.killed:
             self._screen.say(f"{progress.id} was killed")
         elif failure and failure.reason not in self_evident:
             verb = "was lost" if progress.lost else "failed"
             self._screen.say(f"{progress.id} {verb}: {failure.message}")
+
+    def _tell_of_stops(self, progress: Progress) -> None:
+        """Name the tasks that nobody asked to kill, once for each cause."""
+        try:
+            tasks = self._client.tasks(progress.id, limit=MAX_GANG).tasks
+        except OfferdError:
+            return  # The outcome is known, and matters more than its causes.
+        for reason in STOPPED_BY_OFFERD:
+            if stopped := [task for task in tasks if task.reason == reason]:
+                who = stopped[0].id + (", among others," if stopped[1:] else "")
+                self._screen.say(f"{who} was killed: {stopped[0].message}")
 
     def _explain(self, progress: Progress) -> None:
         try:
@@ -94,7 +111,8 @@ class Commentary:
 
 def _gist(explanation: Explanation) -> tuple[str, frozenset[str]]:
     """The reason without its figures, which change with every load report."""
-    messages = (f"{each.predicate} {each.message}" for each in explanation.rejections)
+    messages = [f"{each.predicate} {each.message}" for each in explanation.rejections]
+    messages += [bound.message for bound in explanation.bounds]
     figure = re.compile(r"[\d.,]+( [MG]iB)?")
     return "agents" if explanation.agents else "none", frozenset(
         figure.sub("", m) for m in messages

@@ -2,49 +2,149 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from typing import TYPE_CHECKING
+import textwrap
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, NamedTuple
 
-from offerd.cli.text import amounts, plural, printable
+import typer
+
+from offerd.cli.text import amounts, plural, printable, time_limit
 
 if TYPE_CHECKING:
-    from offerd.client.views import Explanation
+    from offerd.client.views import Explanation, Rejection, RulesInfo, Standing
+
+SCREEN_LINES = 24
+_NARROWEST = 60
 
 
-def explain_fully(explanation: Explanation) -> str:
-    lines = [explanation.summary]
-    if explanation.resources:
-        need = f"Each task needs {amounts(explanation.resources)}, in role {explanation.role}"
-        waiting = f"; {explanation.pending:,} pending" if explanation.pending else ""
-        lines.append(f"{need}{waiting}.")
-    sections = {
-        "Fits on:": [
-            f"{place.agent}: {plural(place.fits, 'task')}, score {place.score:.2f}"
-            for place in explanation.placements
-        ],
-        "Rejected by:": list(_rejections(explanation)),
-        "What would help:": list(explanation.advice),
-    }
-    for title, entries in sections.items():
-        if entries:
-            lines += ["", title, *(f"  {entry}" for entry in entries)]
-    return "\n".join(map(printable, lines))
+class _Detail(NamedTuple):
+    """The most of each that is shown."""
+
+    placements: int
+    messages: int  # For each predicate.
+    advice: int
+
+
+_DETAILS = (_Detail(5, 3, 20), _Detail(3, 2, 6), _Detail(3, 1, 6), _Detail(1, 1, 3))
+
+Entry = tuple[str, str]  # A label, and the text that hangs beside it.
+
+
+def explain_fully(explanation: Explanation, count: int = 1, width: int = 0, height: int = 0) -> str:
+    """Give as much detail as fits on the screen. With no `width`, lines are not wrapped."""
+    for detail in _DETAILS:
+        lines = [typer.style(line, bold=True) for line in _wrap("", explanation.summary, width)]
+        lines += [line for fact in _facts(explanation, count) for line in _wrap("", fact, width)]
+        for title, entries in _sections(explanation, detail).items():
+            if entries:
+                lines += ["", typer.style(title, bold=True), *_align(entries, width)]
+        if len(lines) < max(height, SCREEN_LINES):
+            break
+    return "\n".join(lines)
 
 
 def explain_briefly(explanation: Explanation) -> str:
-    details = [*_rejections(explanation), *explanation.advice]
-    return "\n  ".join(map(printable, [explanation.summary, *details]))
+    commonest = {each.predicate: each for each in reversed(explanation.rejections)}
+    lines = [explanation.summary]
+    lines += [f"{bound.name}: {bound.message}" for bound in explanation.bounds[:1]]
+    for predicate in explanation.rejected:
+        lines.append(f"{predicate} ({_who(commonest[predicate])}): {commonest[predicate].message}")
+    return "\n  ".join(map(printable, [*lines, *explanation.advice]))
 
 
-def _rejections(explanation: Explanation) -> Iterator[str]:
+def _facts(explanation: Explanation, count: int) -> Iterator[str]:
+    waiting = f"; {explanation.pending:,} pending" if explanation.pending else ""
+    yield f"Each task needs {amounts(explanation.resources)}, in role {explanation.role}{waiting}."
+    if rules := "; ".join(_rules(explanation.rules)):
+        yield f"Rules: {rules}."
+    if explanation.standing:
+        yield _standing(explanation.standing)
+    if count > explanation.fits > 0:
+        yield f"Of {count:,} tasks, {count - explanation.fits:,} would wait for their turn."
+
+
+def _rules(rules: RulesInfo) -> Iterator[str]:
+    if rules.gang:
+        yield f"a gang of {rules.gang:,}"
+    for verb, texts in (
+        ("require", rules.require),
+        ("prefer", rules.prefer),
+        ("avoid", rules.avoid),
+        ("spread over", rules.spread),
+    ):
+        if texts:
+            yield f"{verb} {' and '.join(texts)}"
+    yield from (f"at most {most:,} per {attribute}" for attribute, most in rules.max_per.items())
+    if rules.scorer:
+        yield f"scored by {rules.scorer}"
+    if rules.time_limit_seconds:
+        yield f"a time limit of {time_limit(rules.time_limit_seconds)}"
+
+
+def _standing(standing: Standing) -> str:
+    ahead = f", behind {_some(standing.ahead, standing.position - 1)}" if standing.ahead else ""
+    return (
+        f"Its place in the DRF order is {standing.position:,} of {standing.of:,}, "
+        f"with a share of {standing.dominant_share:.1%}{ahead}."
+    )
+
+
+def _sections(explanation: Explanation, detail: _Detail) -> dict[str, list[Entry]]:
+    room = [
+        (place.agent, f"{plural(place.fits, 'task')}, score {place.score:.2f}")
+        for place in explanation.placements[: detail.placements]
+    ]
+    caps = [
+        (bound.name, f"{plural(bound.fits, 'task')}: {bound.message}")
+        for bound in explanation.bounds
+    ]
+    pools = [f"{fits:,} from {pool}" for pool, fits in explanation.fits_by_pool.items() if fits]
+    if pools:
+        caps.append(("pools", _some(pools[: detail.placements], len(pools))))
+    return {
+        "Room, the best first:": room,
+        "Capped by:": caps,
+        "Rejected by:": list(_rejections(explanation, detail.messages)),
+        "What would help:": [("", advice) for advice in explanation.advice[: detail.advice]],
+    }
+
+
+def _rejections(explanation: Explanation, most_messages: int) -> Iterator[Entry]:
+    names = max(map(len, explanation.rejected), default=0)
+    digits = len(f"{max(explanation.rejected.values(), default=0):,}")
     for predicate, agents in explanation.rejected.items():
-        for rejection in explanation.rejections:
-            if rejection.predicate == predicate:
-                unnamed = rejection.agents - len(rejection.examples)
-                names = ", ".join(rejection.examples) + (
-                    f" and {unnamed:,} more" if unnamed else ""
-                )
-                yield f"{predicate} ({names}): {rejection.message}"
-                agents -= rejection.agents
-        if agents > 0:
-            yield f"{predicate}: {plural(agents, 'other agent')}"
+        shown = [each for each in explanation.rejections if each.predicate == predicate]
+        shown = shown[:most_messages]
+        texts = [f"{each.message} ({_who(each)})" for each in shown]
+        if others := agents - sum(each.agents for each in shown):
+            texts[-1] += f"; {plural(others, 'other')} alike"
+        yield f"{predicate:{names}}  {agents:{digits},}", texts[0]
+        yield from (("", text) for text in texts[1:])
+
+
+def _who(rejection: Rejection) -> str:
+    return _some(rejection.examples, rejection.agents)
+
+
+def _some(named: Sequence[str], total: int) -> str:
+    return ", ".join(named) + (f" and {total - len(named):,} more" if total > len(named) else "")
+
+
+def _align(entries: Sequence[Entry], width: int) -> Iterator[str]:
+    widest = max(len(label) for label, _ in entries)
+    for label, text in entries:
+        yield from _wrap(f"  {label:{widest}}  " if widest else "  ", text, width)
+
+
+def _wrap(lead: str, text: str, width: int) -> list[str]:
+    lead, text = printable(lead), printable(text)
+    if not width:
+        return [lead + text]
+    return textwrap.wrap(
+        text,
+        max(width, len(lead) + _NARROWEST // 2, _NARROWEST),
+        initial_indent=lead,
+        subsequent_indent=" " * len(lead),
+        break_long_words=False,
+        break_on_hyphens=False,
+    )

@@ -11,8 +11,9 @@ import typer
 from offerd.cli import surroundings
 from offerd.cli.connect import connect
 from offerd.cli.foreground import Foreground
-from offerd.cli.options import ConnectionFlag, CpusFlag, JsonFlag, MemFlag, ResourcesFlag, RoleFlag
+from offerd.cli.options import ConnectionFlag, JsonFlag
 from offerd.cli.screen import Screen
+from offerd.cli.task_flags import TaskFlags, takes_task_flags
 from offerd.cli.text import plain, plural, print_json, printable
 from offerd.core.command import DEFAULT_GRACE_SECONDS, DEFAULT_KILL_SIGNAL, Command
 
@@ -28,17 +29,12 @@ IdArgument = Annotated[
 
 
 @commands.command(rich_help_panel="Jobs", context_settings={"allow_interspersed_args": False})
+@takes_task_flags
 def run(
     argv: Annotated[
         list[str], typer.Argument(metavar="COMMAND", help="The program and its arguments.")
     ],
-    cpus: CpusFlag = None,
-    mem: MemFlag = None,
-    resources: ResourcesFlag = "",
-    count: Annotated[
-        int, typer.Option(metavar="N", help="Run N tasks. Each sees its $OFFERD_TASK_INDEX.")
-    ] = 1,
-    role: RoleFlag = "",
+    task: TaskFlags,
     name: Annotated[str, typer.Option(metavar="TEXT", help="Default: the program's name.")] = "",
     detach: Annotated[
         bool, typer.Option("--detach", "-d", help="Print the job's id, and leave it running.")
@@ -88,7 +84,7 @@ def run(
         if not detach:
             foreground.kill_on_signals()
         job_id = client.submit(
-            command, cpus=cpus, mem=mem, resources=resources, count=count, role=role, name=name
+            command, count=task.count, role=task.role, name=name, **task.options()
         )
         if detach:
             print_json({"id": job_id}) if as_json else typer.echo(job_id)
@@ -97,7 +93,7 @@ def run(
             exit_code = _attend_for_json(client, foreground, job_id)
         else:
             pieces = client.logs(job_id, follow=True)
-            exit_code = foreground.attend(job_id, lambda: screen.relay(pieces, count > 1))
+            exit_code = foreground.attend(job_id, lambda: screen.relay(pieces, task.count > 1))
     failure = foreground.progress and foreground.progress.first_failure
     if failure and not directory and surroundings.missed_directory(failure, argv):
         screen.say(surroundings.SANDBOX_HINT)
@@ -160,7 +156,7 @@ def _attend_for_json(client: Client, foreground: Foreground, job_id: str) -> int
 
 
 def _transcribe(client: Client, id: str, follow: bool) -> tuple[Transcript, ...]:
-    from offerd.client.blocking import transcribe
+    from offerd.client.output import transcribe
 
     return transcribe(client.logs(id, follow=follow))
 

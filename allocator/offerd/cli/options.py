@@ -25,15 +25,3 @@ ConnectionFlag = Annotated[
 ]
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print one JSON document.")]
 LogLevelFlag = Annotated[LogLevel, typer.Option(help="The least that is logged.")]
-
-CpusFlag = Annotated[
-    str | None, typer.Option(metavar="N", help="CPUs for each task. Default: 0.5.")
-]
-MemFlag = Annotated[
-    str | None,
-    typer.Option(metavar="SIZE", help="Memory for each task: MiB, or as in 2G. Default: 512."),
-]
-ResourcesFlag = Annotated[
-    str, typer.Option(metavar="TEXT", help="What else each task needs, as in 'gpus:1;disk:10G'.")
-]
-RoleFlag = Annotated[str, typer.Option(metavar="NAME", help="The role to run in. Default: *.")]

@@ -1,18 +1,21 @@
 """Plain aligned columns. Rich's tables take seconds for 10,000 rows."""
 
 import shutil
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 
 import typer
 from rich.cells import cell_len, set_cell_size
 
 from offerd.cli.text import ABSENT, printable
 
+Row = dict[str, object]
+
 _GAP = "  "
 _NARROWEST = 10
 _STATE_COLORS = {
     "active": "green",
     "running": "green",
+    "draining": "yellow",
     "pending": "yellow",
     "staging": "yellow",
     "disconnected": "red",
@@ -21,9 +24,18 @@ _STATE_COLORS = {
 }
 
 
-def print_table(rows: Sequence[Mapping[str, object]], elastic: Collection[str] = ()) -> None:
-    """Print rows under their keys. Only `elastic` columns are cut to fit the terminal."""
-    columns = {title: [title, *(_cell(row[title]) for row in rows)] for title in rows[0]}
+def print_table(
+    rows: Sequence[Row], elastic: Collection[str] = (), optional: Collection[str] = ()
+) -> None:
+    """Print rows under the first one's keys.
+
+    Only `elastic` columns are cut to fit the terminal. `optional` ones are left out when empty.
+    """
+    columns = {
+        title: [title, *(_cell(row.get(title)) for row in rows)]
+        for title in rows[0]
+        if title not in optional or any(row.get(title) for row in rows)
+    }
     widths = {title: max(map(cell_len, cells)) for title, cells in columns.items()}
     _shrink(widths, elastic, shutil.get_terminal_size(fallback=(100, 0)).columns)
     fitted = [_fit(title, cells, widths[title]) for title, cells in columns.items()]

@@ -8,6 +8,7 @@ from typing import Any
 
 import typer
 
+from offerd.core.durations import format_duration
 from offerd.core.resources import MILLI, describe, format_milli
 from offerd.core.resources.amounts import SIZED
 
@@ -56,9 +57,18 @@ def amount(name: str, value: float) -> str:
     return f"{round(value, 1):g}M"
 
 
+def amount_in(values: Mapping[str, float], name: str) -> str:
+    return amount(name, values.get(name, 0))
+
+
 def amounts(values: Mapping[str, float]) -> str:
     """Spell amounts for a sentence: "1.5 cpus, 2 GiB mem"."""
     return ", ".join(describe(name, round(value * MILLI)) for name, value in values.items())
+
+
+def time_limit(seconds: float | None) -> str | None:
+    """Spell a setting exactly, as it could be typed: "90s", "2h"."""
+    return format_duration(round(seconds * 1000)) if seconds else None
 
 
 def duration(seconds: float) -> str:

@@ -22,7 +22,7 @@ from offerd.master.services.guard import TokenGuard
 from offerd.master.services.operator import OperatorService
 from offerd.master.shell import Shell
 from offerd.master.store import open_store
-from offerd.rpc import MAX_MESSAGE_BYTES
+from offerd.rpc import LEAST_PING_INTERVAL_MS, MAX_MESSAGE_BYTES
 from offerd.v1 import agent_pb2_grpc, framework_pb2_grpc, operator_pb2_grpc
 from offerd.version import VERSION
 
@@ -33,6 +33,7 @@ _OPTIONS = (
     ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
     ("grpc.so_reuseport", 0),  # Or two masters could share a port, unnoticed.
     ("grpc.http2.bdp_probe", 0),  # Its pings cost more than the small messages that they tune for.
+    ("grpc.http2.min_ping_interval_without_data_ms", LEAST_PING_INTERVAL_MS),
     # After a restart, every agent connects at once.
     ("grpc.server.max_pending_requests", 100_000),
     ("grpc.server.max_pending_requests_hard_limit", 200_000),

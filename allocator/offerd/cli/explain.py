@@ -1,0 +1,39 @@
+"""`offerd explain`."""
+
+import shutil
+from typing import Annotated
+
+import typer
+
+from offerd.cli.connect import connect
+from offerd.cli.explanation import explain_fully
+from offerd.cli.options import ConnectionFlag, JsonFlag
+from offerd.cli.task_flags import TaskFlags, takes_task_flags
+from offerd.cli.text import print_json
+
+commands = typer.Typer()
+
+
+@commands.command(rich_help_panel="Cluster")
+@takes_task_flags
+def explain(
+    *,
+    id: Annotated[
+        str,
+        typer.Argument(
+            metavar="ID",
+            help="A job, a task or a framework, by any unique prefix. Or give `run`'s flags.",
+        ),
+    ] = "",
+    task: TaskFlags,
+    as_json: JsonFlag = False,
+    connection: ConnectionFlag = None,
+) -> None:
+    """Say how many tasks fit now, what stops the rest, and what would help."""
+    with connect(connection) as client:
+        explanation = client.explain(id, role=task.role, **task.options())
+    if as_json:
+        print_json(explanation)
+    else:
+        width, height = shutil.get_terminal_size(fallback=(0, 0))
+        typer.echo(explain_fully(explanation, task.count, width, height))

@@ -1,0 +1,115 @@
+"""The commands about what the cluster is made of: agents, their drains, and shared pools."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from offerd.cli.connect import connect
+from offerd.cli.options import ConnectionFlag, JsonFlag
+from offerd.cli.table import Row, print_table
+from offerd.cli.text import amount, amount_in, plural, print_json, printable, say
+
+if TYPE_CHECKING:
+    from offerd.client.views import AgentInfo, PoolInfo
+
+commands = typer.Typer()
+
+AgentArgument = Annotated[str, typer.Argument(metavar="AGENT", help="Its name.")]
+
+
+@commands.command(rich_help_panel="Cluster")
+def agents(as_json: JsonFlag = False, connection: ConnectionFlag = None) -> None:
+    """List agents, with what is booked on them and their real load."""
+    with connect(connection) as client:
+        listing = client.agents()
+    if as_json:
+        print_json(listing)
+    elif not listing:
+        say("no agents yet; start one on each host with `offerd agent --work-dir DIR`")
+    else:
+        texts = ("OTHER", "ATTRIBUTES", "NOTE")
+        print_table(list(map(_agent_row, listing)), elastic=texts, optional=("GPUS", *texts))
+
+
+@commands.command(rich_help_panel="Cluster")
+def drain(
+    agent: AgentArgument,
+    reason: Annotated[
+        str, typer.Option(metavar="TEXT", help="Shown by `agents` and `explain`.")
+    ] = "",
+    as_json: JsonFlag = False,
+    connection: ConnectionFlag = None,
+) -> None:
+    """Start no more tasks on an agent. Those that it has run on."""
+    with connect(connection) as client:
+        tasks = client.drain(agent, reason)
+    if as_json:
+        print_json({"agent": agent, "tasks": tasks})
+    else:
+        left = f"{plural(tasks, 'task')} still running" if tasks else "no tasks"
+        typer.echo(f"{printable(agent)} is draining, with {left}")
+
+
+@commands.command(rich_help_panel="Cluster")
+def undrain(
+    agent: AgentArgument, as_json: JsonFlag = False, connection: ConnectionFlag = None
+) -> None:
+    """Return a drained agent to service."""
+    with connect(connection) as client:
+        client.undrain(agent)
+    print_json({"agent": agent}) if as_json else typer.echo(f"{printable(agent)} is in service")
+
+
+@commands.command(rich_help_panel="Cluster")
+def pools(as_json: JsonFlag = False, connection: ConnectionFlag = None) -> None:
+    """List the shared pools, such as licences, and what is left in each."""
+    with connect(connection) as client:
+        listing = client.pools()
+    if as_json:
+        print_json(listing)
+    elif not listing:
+        say("no shared pools; declare one as a [[pool]] in the master's config file")
+    else:
+        print_table(list(map(_pool_row, listing)))
+
+
+def _agent_row(agent: AgentInfo) -> Row:
+    def booked(name: str) -> str:
+        return f"{amount_in(agent.allocated, name)}/{amount_in(agent.total, name)}"
+
+    def load(name: str) -> str:
+        figures = agent.load.get(name)
+        if figures and figures.capacity:
+            return f"{figures.mean / figures.capacity:.0%}"
+        return "" if agent.load else agent.load_state
+
+    risks = [figures.risk for figures in agent.load.values()]
+    usual = ("cpus", "mem", "gpus", "disk", "ports")
+    busy = f" ({agent.busy_gpus} busy)" if agent.busy_gpus else ""
+    return {
+        "NAME": agent.name,
+        "STATE": agent.state,
+        "TASKS": agent.tasks,
+        "CPUS": booked("cpus"),
+        "MEM": booked("mem"),
+        "GPUS": booked("gpus") + busy if "gpus" in agent.total else None,
+        "CPU-LOAD": load("cpus"),
+        "MEM-LOAD": load("mem"),
+        "RISK": f"{max(risks):.2f}" if risks else None,
+        "OTHER": " ".join(f"{name}:{booked(name)}" for name in agent.total if name not in usual),
+        "ATTRIBUTES": " ".join(f"{name}={value}" for name, value in agent.attributes.items()),
+        "NOTE": agent.drain_reason,
+    }
+
+
+def _pool_row(pool: PoolInfo) -> Row:
+    return {
+        "NAME": pool.name,
+        "RESOURCE": pool.resource,
+        "SIZE": amount(pool.resource, pool.size),
+        "USED": amount(pool.resource, pool.used),
+        "FREE": amount(pool.resource, max(pool.size - pool.used, 0)),
+        "AGENTS": pool.agents,
+    }

@@ -1,0 +1,78 @@
+"""`offerd ps`."""
+
+from __future__ import annotations
+
+import time
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from offerd.cli.connect import connect
+from offerd.cli.options import ConnectionFlag, JsonFlag
+from offerd.cli.table import Row, print_table
+from offerd.cli.text import amount_in, duration, print_json, say
+from offerd.core.resources import Ranges
+
+if TYPE_CHECKING:
+    from offerd.client.views import TaskInfo
+
+PS_ROWS = 50
+
+commands = typer.Typer()
+
+
+@commands.command(rich_help_panel="Jobs")
+def ps(
+    id: Annotated[
+        str,
+        typer.Argument(metavar="ID", help="A job, a task or a framework, by any unique prefix."),
+    ] = "",
+    every: Annotated[
+        bool, typer.Option("--all", "-a", help=f"Go past {PS_ROWS} rows, as --json does.")
+    ] = False,
+    as_json: JsonFlag = False,
+    connection: ConnectionFlag = None,
+) -> None:
+    """List tasks: the live, the pending, then the latest to end."""
+    with connect(connection) as client:
+        listing = client.tasks(id, limit=0 if every or as_json else PS_ROWS)
+    if as_json:
+        print_json(listing.tasks)
+    elif not listing.tasks:
+        say(f"{id} has no tasks" if id else "no tasks yet; try `offerd run -- echo hello`")
+    else:
+        rows = [_task_row(task, detailed=bool(id)) for task in listing.tasks]
+        print_table(
+            rows, elastic=("NAME", "FRAMEWORK", "NOTE"), optional=("ADDRESS", "GPUS", "LEFT")
+        )
+        if hidden := listing.total - len(rows):
+            typer.echo(f"and {hidden:,} more; --all lists them")
+
+
+def _task_row(task: TaskInfo, detailed: bool) -> Row:
+    ended_at = task.ended_at or time.time()
+    return {
+        "ID": task.id,
+        "NAME": task.name,
+        "STATE": task.state,
+        "EXIT": task.exit_code,
+        "AGENT": task.agent,
+        "ADDRESS": _address(task),
+        "CPUS": amount_in(task.resources, "cpus"),
+        "MEM": amount_in(task.resources, "mem"),
+        "GPUS": task.resources.get("gpus"),
+        "TIME": task.launched_at and duration(ended_at - task.launched_at),
+        "LEFT": None if task.time_left_seconds is None else duration(task.time_left_seconds),
+        **({"NOTE": task.message} if detailed else {"FRAMEWORK": task.framework}),
+    }
+
+
+def _address(task: TaskInfo) -> str | None:
+    """Where a live task can be reached, if its agent's name does not say it all."""
+    if task.state.terminal or not task.hostname:
+        return None
+    if not task.ports:
+        return None if task.hostname == task.agent else task.hostname
+    host = f"[{task.hostname}]" if ":" in task.hostname else task.hostname
+    spans = Ranges((port, port) for port in task.ports).spans
+    return f"{host}:" + ",".join(f"{a}-{b}" if a < b else str(a) for a, b in spans)

@@ -1,0 +1,109 @@
+"""The flags that describe a job's tasks, which `run` and `explain` both take."""
+
+import inspect
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from functools import wraps
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from offerd.errors import Invalid
+
+if TYPE_CHECKING:
+    from offerd.client.blocking import TaskOptions
+
+
+def _need(metavar: str, help: str) -> Any:
+    return typer.Option(metavar=metavar, help=help, rich_help_panel="What each task needs")
+
+
+def _rule(metavar: str, help: str) -> Any:
+    return typer.Option(metavar=metavar, help=help, rich_help_panel="Where tasks go")
+
+
+@dataclass(frozen=True, slots=True)
+class TaskFlags:
+    count: Annotated[
+        int, typer.Option(metavar="N", help="How many tasks. Each sees its $OFFERD_TASK_INDEX.")
+    ] = 1
+    gang: Annotated[
+        bool,
+        typer.Option("--gang", help="Start them all together, and stop the rest if one fails."),
+    ] = False
+    role: Annotated[str, typer.Option(metavar="NAME", help="The role to run in. Default: *.")] = ""
+    time_limit: Annotated[
+        str | None,
+        typer.Option(metavar="TIME", help="Kill a task after 90s, 15m, 2h... Default: the role's."),
+    ] = None
+
+    cpus: Annotated[str | None, _need("N", "Default: 0.5.")] = None
+    mem: Annotated[str | None, _need("SIZE", "MiB, or as in 2G. Default: 512.")] = None
+    gpus: Annotated[str | None, _need("N", "$CUDA_VISIBLE_DEVICES tells it which.")] = None
+    ports: Annotated[str | None, _need("N", "How many. $OFFERD_PORT_0... tell it which.")] = None
+    resources: Annotated[str, _need("TEXT", "Anything else, as in 'disk:10G;licences:1'.")] = ""
+
+    require: Annotated[
+        list[str] | None,
+        _rule("RULE", "Only agents with rack=r1, 'os in a,b', 'ram>=64', ssd... Repeatable."),
+    ] = None
+    prefer: Annotated[list[str] | None, _rule("RULE", "Such agents first. Repeatable.")] = None
+    avoid: Annotated[list[str] | None, _rule("RULE", "Such agents last. Repeatable.")] = None
+    max_per: Annotated[
+        list[str] | None, _rule("ATTR=N", "At most N at a time, as in host=1. Repeatable.")
+    ] = None
+    spread: Annotated[
+        list[str] | None, _rule("ATTR", "Evenly over its values, as in rack. Repeatable.")
+    ] = None
+    scorer: Annotated[
+        str, _rule("NAME", "safe-balance, safe-overload, spread, pack or interference.")
+    ] = ""
+
+    def options(self) -> "TaskOptions":
+        if self.count < 1:
+            raise Invalid(f"a job has from 1 to 100,000,000 tasks, not {self.count:,}")
+        return {
+            "cpus": self.cpus,
+            "mem": self.mem,
+            "gpus": self.gpus,
+            "ports": self.ports,
+            "resources": self.resources,
+            "require": self.require or (),
+            "prefer": self.prefer or (),
+            "avoid": self.avoid or (),
+            "max_per": _parse_caps(self.max_per or ()),
+            "spread": self.spread or (),
+            "scorer": self.scorer,
+            "gang": self.count if self.gang else 0,
+            "time_limit": self.time_limit,
+        }
+
+
+def takes_task_flags(command: Callable[..., None]) -> Callable[..., None]:
+    """Show Typer each field of `TaskFlags` in place of the command's parameter `task`."""
+    flags = inspect.signature(TaskFlags).parameters
+
+    @wraps(command)
+    def gathered(**arguments: Any) -> None:
+        command(task=TaskFlags(**{name: arguments.pop(name) for name in flags}), **arguments)
+
+    parameters = [
+        each.replace(kind=each.KEYWORD_ONLY)
+        for own in inspect.signature(command, eval_str=True).parameters.values()
+        for each in (flags.values() if own.name == "task" else [own])
+    ]
+    gathered.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    gathered.__annotations__ = {each.name: each.annotation for each in parameters}
+    return gathered
+
+
+def _parse_caps(texts: Iterable[str]) -> dict[str, int]:
+    caps = {}
+    for text in texts:
+        attribute, _, most = map(str.strip, text.partition("="))
+        if not most.isdecimal() or len(most) > 10:
+            raise Invalid(f"--max-per takes ATTRIBUTE=N, as in host=1 or rack=4, not {text!r}")
+        if attribute in caps:
+            raise Invalid(f"--max-per names {attribute} twice")
+        caps[attribute] = int(most)
+    return caps

@@ -1,0 +1,59 @@
+"""What the master reports, as plain values. Times are seconds since the Unix epoch."""
+
+from offerd.client.views.cluster import (
+    AgentInfo,
+    ClusterInfo,
+    FrameworkInfo,
+    Load,
+    PoolInfo,
+    Relation,
+    RelationList,
+    Tally,
+)
+from offerd.client.views.explanation import (
+    Bound,
+    Explanation,
+    Placement,
+    Rejection,
+    RulesInfo,
+    Standing,
+)
+from offerd.client.views.roles import ChangedRole, ChildDefaults, RoleInfo
+from offerd.client.views.values import Amounts
+from offerd.client.views.work import (
+    Killed,
+    Output,
+    Progress,
+    Result,
+    TaskInfo,
+    TaskList,
+    Transcript,
+)
+
+__all__ = [
+    "AgentInfo",
+    "Amounts",
+    "Bound",
+    "ChangedRole",
+    "ChildDefaults",
+    "ClusterInfo",
+    "Explanation",
+    "FrameworkInfo",
+    "Killed",
+    "Load",
+    "Output",
+    "Placement",
+    "PoolInfo",
+    "Progress",
+    "Rejection",
+    "Relation",
+    "RelationList",
+    "Result",
+    "RoleInfo",
+    "RulesInfo",
+    "Standing",
+    "Tally",
+    "TaskInfo",
+    "TaskList",
+    "Transcript",
+]

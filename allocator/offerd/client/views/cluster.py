@@ -1,0 +1,162 @@
+"""The master, its agents, pools and frameworks, and what passed between them."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from offerd.client.views.values import Amounts, counted, optional, tidy
+from offerd.v1 import operator_pb2 as pb
+from offerd.wire import decode_resources
+
+
+@dataclass(frozen=True, slots=True)
+class ClusterInfo:
+    version: str
+    shared_paths: tuple[str, ...]
+    gate_mode: str
+
+    @staticmethod
+    def decode(message: pb.GetClusterResponse) -> ClusterInfo:
+        return ClusterInfo(message.version, tuple(message.shared_paths), message.gate_mode)
+
+
+@dataclass(frozen=True, slots=True)
+class Load:
+    """One resource of one agent, as the gate sees it."""
+
+    capacity: float
+    mean: float
+    deviation: float
+    risk: float
+    headroom: float
+
+
+@dataclass(frozen=True, slots=True)
+class AgentInfo:
+    name: str
+    state: str
+    hostname: str
+    version: str
+    attributes: Mapping[str, str]
+    resources: str  # As Mesos text, with its ranges and reservations.
+    total: Amounts
+    allocated: Amounts
+    offered: Amounts
+    tasks: int
+    load_state: str
+    report_age_seconds: float | None
+    load: Mapping[str, Load]
+    busy_gpus: int  # Withheld, because outside processes use them.
+    drain_reason: str
+
+    @staticmethod
+    def decode(message: pb.Agent) -> AgentInfo:
+        return AgentInfo(
+            name=message.name,
+            state=message.state,
+            hostname=message.hostname,
+            version=message.version,
+            attributes=dict(sorted(message.attributes.items())),
+            resources=str(decode_resources(message.total)),
+            total=counted(message.total),
+            allocated=counted(message.allocated),
+            offered=counted(message.offered),
+            tasks=message.tasks,
+            load_state=message.load_state,
+            report_age_seconds=optional(message, "report_age_seconds"),
+            load={
+                name: Load(load.capacity, load.mean, load.deviation, load.risk, load.headroom)
+                for name, load in sorted(message.load.items())
+            },
+            busy_gpus=message.busy_gpus,
+            drain_reason=message.drain_reason,
+        )
+
+
+@dataclass(frozen=True, slots=True)
+class PoolInfo:
+    """One counter behind many agents."""
+
+    name: str
+    resource: str  # What tasks ask for.
+    size: float
+    used: float  # By tasks and offers.
+    agents: int
+
+    @staticmethod
+    def decode(message: pb.Pool) -> PoolInfo:
+        return PoolInfo(message.name, message.resource, message.size, message.used, message.agents)
+
+
+@dataclass(frozen=True, slots=True)
+class FrameworkInfo:
+    """A framework in one of its roles."""
+
+    id: str
+    name: str
+    role: str
+    state: str
+    kind: str
+    weight: float
+    dominant_share: float
+    allocated: Amounts
+    offered: Amounts
+    running: int
+    pending: int
+
+    @staticmethod
+    def decode(message: pb.Framework) -> FrameworkInfo:
+        return FrameworkInfo(
+            id=message.id,
+            name=message.name,
+            role=message.role,
+            state=message.state,
+            kind=message.kind,
+            weight=message.weight,
+            dominant_share=message.dominant_share,
+            allocated=tidy(message.allocated),
+            offered=tidy(message.offered),
+            running=message.running,
+            pending=message.pending,
+        )
+
+
+@dataclass(frozen=True, slots=True)
+class Tally:
+    """Offers or launches, added up."""
+
+    count: int
+    amounts: Amounts
+    last_at: float
+
+    @staticmethod
+    def decode(message: pb.Tally) -> Tally:
+        return Tally(message.count, tidy(message.amounts), message.last_at)
+
+
+@dataclass(frozen=True, slots=True)
+class Relation:
+    """What lately passed between one framework and one agent."""
+
+    framework_id: str
+    framework: str
+    agent: str
+    offered: Tally | None
+    used: Tally | None
+
+    @staticmethod
+    def decode(message: pb.Relation) -> Relation:
+        return Relation(
+            framework_id=message.framework_id,
+            framework=message.framework,
+            agent=message.agent,
+            offered=Tally.decode(message.offered) if message.HasField("offered") else None,
+            used=Tally.decode(message.used) if message.HasField("used") else None,
+        )
+
+
+@dataclass(frozen=True, slots=True)
+class RelationList:
+    relations: tuple[Relation, ...]
+    incomplete: bool  # Some may have been dropped to keep the record bounded.

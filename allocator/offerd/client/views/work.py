@@ -1,0 +1,165 @@
+"""Jobs, tasks and their output."""
+
+from __future__ import annotations
+
+import time
+from dataclasses import dataclass
+
+from offerd.client.views.values import Amounts, counted, optional
+from offerd.core.status import Status, TaskState
+from offerd.v1 import operator_pb2 as pb
+from offerd.wire import decode_status
+
+
+@dataclass(frozen=True, slots=True)
+class Progress:
+    """How many of a job's tasks are in each state."""
+
+    id: str
+    total: int
+    pending: int
+    running: int
+    finished: int
+    failed: int
+    killed: int
+    lost: int
+    done: bool
+    first_failure: Status | None
+
+    @property
+    def ended(self) -> int:
+        return self.finished + self.failed + self.killed + self.lost
+
+    @property
+    def exit_code(self) -> int | None:
+        """0 if every task succeeded; else a lone task's own code, or 1. None until all end."""
+        if not self.done:
+            return None
+        if self.finished == self.total:
+            return 0
+        if self.total == 1 and self.first_failure:
+            return self.first_failure.exit_code or 1
+        return 1
+
+    @staticmethod
+    def decode(message: pb.WatchResponse) -> Progress:
+        has_failure = message.HasField("first_failure")
+        return Progress(
+            id=message.id,
+            total=message.total,
+            pending=message.pending,
+            running=message.running,
+            finished=message.finished,
+            failed=message.failed,
+            killed=message.killed,
+            lost=message.lost,
+            done=message.done,
+            first_failure=decode_status(message.first_failure) if has_failure else None,
+        )
+
+
+@dataclass(frozen=True, slots=True)
+class Output:
+    """A piece of what one task wrote."""
+
+    task_id: str
+    stdout: bytes
+    stderr: bytes
+    last: bool = False  # Nothing more of this task follows.
+    error: str = ""  # Why its output cannot be read, if so.
+
+
+@dataclass(frozen=True, slots=True)
+class Transcript:
+    """All that one task wrote."""
+
+    task_id: str
+    stdout: bytes
+    stderr: bytes
+    error: str
+    truncated: bool
+
+
+@dataclass(frozen=True, slots=True)
+class Result:
+    """A job that has ended, and its output."""
+
+    progress: Progress
+    output: tuple[Transcript, ...]
+
+    @property
+    def exit_code(self) -> int | None:
+        return self.progress.exit_code
+
+    @property
+    def stdout(self) -> bytes:
+        return b"".join(task.stdout for task in self.output)
+
+    @property
+    def stderr(self) -> bytes:
+        return b"".join(task.stderr for task in self.output)
+
+
+@dataclass(frozen=True, slots=True)
+class Killed:
+    id: str
+    tasks: int  # Those that were pending or live.
+
+
+@dataclass(frozen=True, slots=True)
+class TaskInfo:
+    id: str
+    name: str
+    state: TaskState
+    agent: str | None
+    exit_code: int | None
+    reason: str
+    message: str
+    job_id: str | None
+    framework: str
+    role: str
+    resources: Amounts
+    launched_at: float | None
+    ended_at: float | None
+    hostname: str | None  # Where its ports can be reached.
+    ports: tuple[int, ...]
+    deadline_at: float | None  # When its time limit runs out.
+    time_left_seconds: float | None  # While it is live.
+
+    @staticmethod
+    def decode(message: pb.Task) -> TaskInfo:
+        status = decode_status(message.status)
+        deadline_at = optional(message, "deadline_at")
+        is_live = not status.state.terminal
+        return TaskInfo(
+            id=message.id,
+            name=message.name,
+            state=status.state,
+            agent=message.agent or None,
+            exit_code=status.exit_code,
+            reason=status.reason,
+            message=status.message,
+            job_id=message.job_id or None,
+            framework=message.framework,
+            role=message.role,
+            resources=counted(message.resources),
+            launched_at=optional(message, "launched_at"),
+            ended_at=optional(message, "ended_at"),
+            hostname=message.hostname or None,
+            ports=_ports(message),
+            deadline_at=deadline_at,
+            time_left_seconds=max(deadline_at - time.time(), 0)
+            if deadline_at and is_live
+            else None,
+        )
+
+
+@dataclass(frozen=True, slots=True)
+class TaskList:
+    tasks: tuple[TaskInfo, ...]
+    total: int  # How many match, whatever the limit.
+
+
+def _ports(task: pb.Task) -> tuple[int, ...]:
+    spans = (span for each in task.resources if each.name == "ports" for span in each.ranges.ranges)
+    return tuple(sorted(port for span in spans for port in range(span.first, span.last + 1)))
