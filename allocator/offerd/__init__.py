@@ -8,9 +8,10 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from offerd.client.blocking import Client
-    from offerd.client.events import Event, Offer, Refusal, Rescind, Update
+    from offerd.client.events import Event, GangOffer, Offer, Refusal, Rescind, Update
     from offerd.client.framework import Framework
-    from offerd.client.tasks import Task, TaskSpec
+    from offerd.client.rules import RuleOptions
+    from offerd.client.tasks import Gang, Task, TaskSpec
     from offerd.connection import Connection
     from offerd.core.command import Command
     from offerd.core.resources import Resources, parse_resources
@@ -24,6 +25,8 @@ __all__ = [
     "Connection",
     "Event",
     "Framework",
+    "Gang",
+    "GangOffer",
     "Invalid",
     "NotFound",
     "Offer",
@@ -31,6 +34,7 @@ __all__ = [
     "Refusal",
     "Rescind",
     "Resources",
+    "RuleOptions",
     "Status",
     "Task",
     "TaskSpec",
@@ -48,6 +52,7 @@ _MODULES = (
     "core.command",
     "core.resources",
     "connection",
+    "client.rules",
     "client.tasks",
     "client.events",
     "client.framework",

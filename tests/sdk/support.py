@@ -1,13 +1,15 @@
 """What the SDK's tests share."""
 
 import asyncio
+import subprocess
+import sys
 from contextlib import asynccontextmanager, suppress
 from dataclasses import replace
 
 from offerd import Update, rpc
 from offerd.v1 import operator_pb2
 from offerd.v1.operator_pb2_grpc import OperatorServiceStub
-from tests.live import PATIENCE_SECONDS
+from tests.live import PATIENCE_SECONDS, ROOT
 
 SMALL = "cpus:0.1;mem:16"
 FOREVER = ["sleep", "600"]
@@ -20,6 +22,13 @@ def mark(path, word):
 
 def wait_for_file(path):
     return ["sh", "-c", 'until [ -e "$0" ]; do sleep 0.05; done', str(path)]
+
+
+def run_example(cluster, name, *arguments, cwd=None):
+    command = [sys.executable, ROOT / "examples" / f"{name}.py", *arguments]
+    return subprocess.run(
+        command, env=cluster.env, cwd=cwd, capture_output=True, text=True, timeout=PATIENCE_SECONDS
+    )
 
 
 async def until(condition):

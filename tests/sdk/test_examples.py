@@ -1,15 +1,6 @@
 import hashlib
-import subprocess
-import sys
 
-from tests.live import PATIENCE_SECONDS, ROOT
-
-
-def run_example(cluster, name, *arguments, cwd=None):
-    command = [sys.executable, ROOT / "examples" / f"{name}.py", *arguments]
-    return subprocess.run(
-        command, env=cluster.env, cwd=cwd, capture_output=True, text=True, timeout=PATIENCE_SECONDS
-    )
+from tests.sdk.support import run_example
 
 
 def test_checksums(running_cluster, tmp_path):

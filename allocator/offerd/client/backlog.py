@@ -1,13 +1,13 @@
-"""The tasks of `Framework.launch` that wait for an offer: a queue and a request to each shape."""
+"""The tasks of `Framework.launch` that wait for an offer: a queue and a request to each wish."""
 
+import math
 from collections import OrderedDict
 from dataclasses import dataclass, field
 from functools import lru_cache
 from hashlib import blake2b
 
-from offerd.client.requests import Requests
+from offerd.client.requests import Requests, Wish
 from offerd.client.tasks import Task
-from offerd.core.resources import Resources
 from offerd.rpc import BATCH_BYTES, MAX_MESSAGE_BYTES
 from offerd.v1 import framework_pb2 as pb
 
@@ -22,25 +22,24 @@ class Order:
 
     task: Task
     spec: pb.TaskSpec
-    role: str
-    shape: Resources
+    wish: Wish
+    gang: tuple[Task, ...] = ()  # They enter and leave the queue together, in the order of rank.
 
 
 @dataclass(slots=True)
 class Queue:
     request_id: str
-    role: str
-    shape: Resources
+    wish: Wish
     waiting: OrderedDict[str, Order] = field(default_factory=OrderedDict)
     launched: int = 0  # The master's count, once it has read all that was sent.
 
     def take(self, count: int) -> list[Order]:
-        """Take the first tasks, as many as one Accept can carry."""
+        """Take the first tasks, as many as one Accept can carry. A gang is known to fit."""
         orders: list[Order] = []
-        accept_bytes = 0
-        while self.waiting and len(orders) < count and accept_bytes < MAX_ACCEPT_BYTES // 2:
+        room_bytes = math.inf if self.wish.rules.gang else MAX_ACCEPT_BYTES // 2
+        while self.waiting and len(orders) < count and room_bytes > 0:
             orders.append(self.waiting.popitem(last=False)[1])
-            accept_bytes += orders[-1].spec.ByteSize()
+            room_bytes -= orders[-1].spec.ByteSize()
         self.launched += len(orders)
         return orders
 
@@ -51,14 +50,14 @@ class Backlog:
         self._requests = requests
 
     def add(self, order: Order, *, first: bool = False) -> None:
-        request_id = _request_id(order.role, order.shape)
+        request_id = _request_id(order.wish)
         queue = self.queues.get(request_id) or self._open(request_id, order)
         queue.waiting[order.task.id] = order
         queue.waiting.move_to_end(order.task.id, last=not first)
         self._declare(queue)
 
     def remove(self, order: Order) -> None:
-        queue = self.queues[_request_id(order.role, order.shape)]
+        queue = self.queues[_request_id(order.wish)]
         del queue.waiting[order.task.id]
         self._declare(queue)
 
@@ -86,15 +85,16 @@ class Backlog:
             for idle_id in [key for key, queue in self.queues.items() if not queue.waiting]:
                 self.close(idle_id)
         self._requests.cancel(request_id)  # An earlier process may have left a count there.
-        queue = self.queues[request_id] = Queue(request_id, order.role, order.shape)
+        queue = self.queues[request_id] = Queue(request_id, order.wish)
         return queue
 
     def _declare(self, queue: Queue) -> None:
         total = queue.launched + len(queue.waiting)
-        self._requests.declare(queue.request_id, queue.role, queue.shape, total)
+        self._requests.declare(queue.request_id, queue.wish, total)
 
 
 @lru_cache(maxsize=1024)
-def _request_id(role: str, shape: Resources) -> str:
+def _request_id(wish: Wish) -> str:
     """The same in every process, so that resuming a framework leaves no request behind."""
-    return REQUEST_PREFIX + blake2b(f"{role} {shape}".encode(), digest_size=8).hexdigest()
+    text = f"{wish.role} {wish.shape} {wish.rules}"
+    return REQUEST_PREFIX + blake2b(text.encode(), digest_size=8).hexdigest()

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from offerd.client.tasks import ResourcesLike, Task, as_shape
@@ -25,6 +25,7 @@ class Offer:
     request_id: str  # Empty in a classic offer.
     task_count: int  # How many of the request's tasks it holds.
     expires_in_seconds: float  # From when it was made.
+    gang_id: str = ""  # Set where it is part of a GangOffer.
 
     def fits(self, resources: ResourcesLike) -> int:
         """How many tasks of this shape it holds."""
@@ -36,10 +37,22 @@ class Offer:
 
 
 @dataclass(frozen=True, slots=True)
+class GangOffer:
+    """Room for one gang, on one agent or several. It is accepted, declined or rescinded whole."""
+
+    id: str
+    role: str
+    request_id: str
+    task_count: int  # The gang's size.
+    expires_in_seconds: float
+    offers: tuple[Offer, ...]  # Ranks fill them in this order.
+
+
+@dataclass(frozen=True, slots=True)
 class Rescind:
     """An offer is void."""
 
-    offer: Offer
+    offer: Offer | GangOffer
     reason: str
 
 
@@ -59,20 +72,32 @@ class Refusal:
     stale: bool  # The offer was gone, so the same tasks may well run on another.
 
 
-Event = Offer | Rescind | Update | Refusal
+Event = Offer | GangOffer | Rescind | Update | Refusal
+
+
+def parts_of(offer: Offer | GangOffer) -> tuple[Offer, ...]:
+    return offer.offers if isinstance(offer, GangOffer) else (offer,)
+
+
+def join_gang(parts: Sequence[Offer]) -> GangOffer:
+    first, size = parts[0], sum(part.task_count for part in parts)
+    return GangOffer(
+        first.gang_id, first.role, first.request_id, size, first.expires_in_seconds, tuple(parts)
+    )
 
 
 def decode_offer(message: pb.Offer) -> Offer:
     return Offer(
         id=message.offer_id,
         agent=message.agent,
-        hostname=message.hostname,
+        hostname=message.hostname or message.agent,
         attributes=dict(message.attributes),
         role=message.role,
         resources=decode_resources(message.resources),
         request_id=message.request_id,
         task_count=message.task_count,
         expires_in_seconds=message.expires_in_seconds,
+        gang_id=message.gang_id,
     )
 
 

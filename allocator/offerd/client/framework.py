@@ -4,31 +4,26 @@ import asyncio
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from types import MappingProxyType
-from typing import Self
+from typing import Self, Unpack
 
-from offerd.client.backlog import MAX_ACCEPT_BYTES, REQUEST_PREFIX, Order
-from offerd.client.events import Event, Offer, Update
+from offerd.client.backlog import REQUEST_PREFIX, Order
+from offerd.client.calls import encode_minimum, encode_offer_constraints, encode_task, encode_tasks
+from offerd.client.events import Event, GangOffer, Offer, Update, parts_of
 from offerd.client.link import Link
+from offerd.client.requests import Wish
+from offerd.client.rules import RuleOptions, Texts, make_rules
 from offerd.client.session import Session
-from offerd.client.tasks import (
-    CommandLike,
-    ResourcesLike,
-    Task,
-    TaskSpec,
-    as_command,
-    as_resources,
-    as_shape,
-)
+from offerd.client.tasks import CommandLike, Gang, ResourcesLike, Task, TaskSpec, as_shape
 from offerd.connection import Connection
 from offerd.core.names import DEFAULT_ROLE, check_name, check_role
-from offerd.core.resources import MILLI
 from offerd.core.status import TaskState
 from offerd.errors import Invalid, NotFound, OfferdError, Unreachable, suggest
 from offerd.v1 import framework_pb2 as pb
-from offerd.wire import encode_command, encode_resources
 
 DEFAULT_RESOURCES = "cpus:0.5;mem:512"
 LEAVE_SECONDS = 10.0
+
+Offers = Offer | GangOffer | Iterable[Offer | GangOffer]
 
 
 class Framework:
@@ -68,7 +63,7 @@ class Framework:
             roles=self._roles,
             weight=weight,
             failover_seconds=failover_seconds,
-            minimum_offer=None if minimum_offer is None else _encode_minimum(minimum_offer),
+            minimum_offer=None if minimum_offer is None else encode_minimum(minimum_offer),
             declares_requests=not classic,
         )
         if not isinstance(connection, Connection):
@@ -102,46 +97,105 @@ class Framework:
         *,
         role: str = "",
         id: str = "",
+        **rules: Unpack[RuleOptions],
     ) -> Task:
         """Queue a task, to run once as soon as there is room. It makes no events: await it."""
         session = self._declaring()
-        role, shape = self._role(role), as_shape(resources)
+        wish = Wish(self._role(role), as_shape(resources), make_rules(**rules))
+        if wish.rules.gang:
+            raise Invalid("`launch` queues one task; for a gang, use `launch_gang`")
         [task_id] = session.ledger.free_ids([id])
-        spec = _encode_task(task_id, command, "")
+        spec = encode_task(task_id, TaskSpec(command))
         task = session.ledger.add(task_id, TaskState.PENDING)
-        session.launch(Order(task, spec, role, shape))
+        session.launch(Order(task, spec, wish))
         return task
 
-    def request(self, id: str, resources: ResourcesLike, total: int, *, role: str = "") -> None:
+    def launch_gang(
+        self,
+        commands: Iterable[CommandLike],
+        resources: ResourcesLike = DEFAULT_RESOURCES,
+        *,
+        role: str = "",
+        id: str = "",
+        **rules: Unpack[RuleOptions],
+    ) -> Gang:
+        """Queue a task for each command, to start all together. Their ids are `{id}-{rank}`."""
+        session = self._declaring()
+        specs = [TaskSpec(each) for each in commands] if isinstance(commands, Iterable) else []
+        if not specs or any(isinstance(spec.command, str) for spec in specs):
+            raise Invalid("a gang takes a command for each task, as in [['python', 'x.py']] * 4")
+        if rules.setdefault("gang", len(specs)) != len(specs):
+            raise Invalid(f"gang={rules['gang']!r} disagrees with the {len(specs)} commands")
+        wish = Wish(self._role(role), as_shape(resources), make_rules(**rules))
+        ids = session.ledger.free_ids([id and f"{id}-{rank}" for rank in range(len(specs))])
+        messages = encode_tasks(ids, specs)
+        gang = Gang(session.ledger.add(task_id, TaskState.PENDING) for task_id in ids)
+        for task, message in zip(gang, messages, strict=True):
+            session.launch(Order(task, message, wish, gang))
+        return gang
+
+    def request(
+        self,
+        id: str,
+        resources: ResourcesLike,
+        total: int,
+        *,
+        role: str = "",
+        **rules: Unpack[RuleOptions],
+    ) -> None:
         """Ask for offers for `total` tasks in all, those already launched included. 0 cancels."""
         if check_name("request id", id).startswith(REQUEST_PREFIX):
             raise Invalid(f"request ids that start with {REQUEST_PREFIX!r} belong to `launch`")
         if not isinstance(total, int) or not 0 <= total < 2**63:
             raise Invalid(f"the total must be a whole number from 0 to 2**63 - 1, not {total!r}")
-        self._declaring().requests.declare(id, self._role(role), as_shape(resources), total)
+        wish = Wish(self._role(role), as_shape(resources), make_rules(**rules))
+        if total % (wish.rules.gang or 1):
+            raise Invalid(f"a total of {total} is no whole number of gangs of {wish.rules.gang}")
+        self._declaring().requests.declare(id, wish, total)
 
     def accept(
-        self, offers: Offer | Iterable[Offer], tasks: Iterable[TaskSpec], refuse_seconds: float = 0
+        self, offers: Offers, tasks: Iterable[TaskSpec], refuse_seconds: float = 0
     ) -> list[Task]:
         """Launch all of `tasks` or none. What they leave of the offers is declined."""
         session, offers, specs = self._open(), _listed(offers), list(tasks)
         ids = session.ledger.free_ids([spec.id for spec in specs])
-        message = pb.Accept(offer_ids=[offer.id for offer in offers], refuse_seconds=refuse_seconds)
-        for task_id, spec in zip(ids, specs, strict=True):
-            message.tasks.append(_encode_task(task_id, spec.command, spec.resources))
-        if (size := message.ByteSize()) > MAX_ACCEPT_BYTES:
-            raise Invalid(f"these tasks take {size} bytes; one call's limit is {MAX_ACCEPT_BYTES}")
+        message = pb.Accept(
+            offer_ids=[offer.id for offer in offers],
+            tasks=encode_tasks(ids, specs),
+            refuse_seconds=refuse_seconds,
+        )
         launched = [session.ledger.add(task_id, TaskState.STAGING) for task_id in ids]
         session.accept(message, launched, offers)
         return launched
 
-    def decline(self, offers: Offer | Iterable[Offer], refuse_seconds: float = 5) -> None:
+    def decline(self, offers: Offers, refuse_seconds: float = 5) -> None:
         """Return offers, and keep their agents away for a while unless more comes free there."""
         session, ids = self._open(), [offer.id for offer in _listed(offers)]
         decline = pb.Decline(offer_ids=ids, refuse_seconds=refuse_seconds)
         for offer_id in ids:
             session.inbox.offers.pop(offer_id, None)
         session.outbox.send(pb.Call(decline=decline))
+
+    def constrain_offers(
+        self,
+        *roles: str,
+        require: Texts = (),
+        any_of: Sequence[Texts] = (),
+        prefer: Texts = (),
+        avoid: Texts = (),
+    ) -> None:
+        """Choose the agents of classic offers, in these roles or in all. The last call counts.
+
+        An agent must meet all of `require`, and all of some one entry of `any_of`. Call it before
+        entering the block for the very first offers to obey it.
+        """
+        if self._session.hello.declares_requests:
+            raise Invalid("this is for classic=True; give `launch` or `request` its own rules")
+        session = self._open() if self._runner else self._session
+        for role in list(map(self._role, roles or self._roles)):
+            message = encode_offer_constraints(role, require, any_of, prefer, avoid)
+            session.offer_constraints[role] = message
+            session.outbox.send(pb.Call(constrain_offers=message))
 
     def suppress(self, *roles: str) -> None:
         """Stop classic offers, in these roles or in all."""
@@ -250,19 +304,6 @@ class Framework:
         return role or self._roles[0]
 
 
-def _listed(offers: Offer | Iterable[Offer]) -> list[Offer]:
-    return [offers] if isinstance(offers, Offer) else list(offers)
-
-
-def _encode_minimum(minimum: ResourcesLike) -> pb.MinimumOffer:
-    amounts = as_resources(minimum).counts
-    return pb.MinimumOffer(any_of={name: milli / MILLI for name, milli in amounts.items()})
-
-
-def _encode_task(task_id: str, command: CommandLike, resources: ResourcesLike) -> pb.TaskSpec:
-    try:
-        encoded = encode_command(as_command(command))
-    except UnicodeError as error:
-        raise Invalid(f"the command or its environment is not valid text: {error}") from None
-    needs = encode_resources(as_resources(resources))
-    return pb.TaskSpec(task_id=task_id, resources=needs, command=encoded)
+def _listed(offers: Offers) -> list[Offer]:
+    several = [offers] if isinstance(offers, Offer | GangOffer) else offers
+    return [part for offer in several for part in parts_of(offer)]

@@ -3,7 +3,7 @@
 import asyncio
 from collections import OrderedDict
 
-from offerd.client.events import Event, Offer, Rescind
+from offerd.client.events import Event, GangOffer, Offer, Rescind, parts_of
 from offerd.errors import OfferdError
 
 
@@ -11,21 +11,26 @@ class Inbox:
     """An offer that is rescinded unread vanishes, so an unread inbox does not grow with time."""
 
     def __init__(self) -> None:
-        self.offers: dict[str, Offer] = {}  # Neither answered nor rescinded.
+        # Neither answered nor rescinded. A gang's is here under the id of each of its parts.
+        self.offers: dict[str, Offer | GangOffer] = {}
         self._unread: OrderedDict[int, Event] = OrderedDict()  # By `id()`.
         self._arrived = asyncio.Event()
         self._closed = False
         self._error: OfferdError | None = None
 
     def put(self, event: Event) -> None:
-        if isinstance(event, Offer):
-            self.offers[event.id] = event
+        if isinstance(event, Offer | GangOffer):
+            self.offers.update((part.id, event) for part in parts_of(event))
         self._unread[id(event)] = event
         self._arrived.set()
 
     def rescind(self, offer_id: str, reason: str) -> None:
-        offer = self.offers.pop(offer_id, None)
-        if offer and not self._unread.pop(id(offer), None):
+        offer = self.offers.get(offer_id)
+        if offer is None:
+            return
+        for part in parts_of(offer):
+            self.offers.pop(part.id, None)
+        if not self._unread.pop(id(offer), None):
             self.put(Rescind(offer, reason))
 
     def rescind_all(self, reason: str) -> None:

@@ -5,18 +5,27 @@ from dataclasses import dataclass
 
 from offerd.client.link import Outbox
 from offerd.core.resources import Resources
+from offerd.core.rules import Rules
 from offerd.errors import Invalid
 from offerd.v1 import framework_pb2 as pb
-from offerd.wire import encode_resources
+from offerd.wire import encode_resources, encode_rules
 
 MAX_REQUESTS = 1_000  # The master's limit, so no more cancellations than this can be in doubt.
+
+
+@dataclass(frozen=True, slots=True)
+class Wish:
+    """All of a request that cannot change while it stands."""
+
+    role: str
+    shape: Resources
+    rules: Rules
 
 
 @dataclass(slots=True)
 class _Request:
     call_id: int
-    role: str
-    shape: Resources
+    wish: Wish
     total: int = 0
 
 
@@ -29,17 +38,18 @@ class Requests:
         self._changed: dict[str, _Request] = {}
         self._cancelled: deque[str] = deque(maxlen=MAX_REQUESTS)
 
-    def declare(self, request_id: str, role: str, shape: Resources, total: int) -> None:
+    def declare(self, request_id: str, wish: Wish, total: int) -> None:
         if not total:
             self.cancel(request_id)
             return
         request = self._declared.get(request_id)
         if request is None:
-            request = self._declared[request_id] = _Request(self._outbox.new_call_id(), role, shape)
-        elif (request.role, request.shape) != (role, shape):
+            request = self._declared[request_id] = _Request(self._outbox.new_call_id(), wish)
+        elif request.wish != wish:
+            shape, role = request.wish.shape, request.wish.role
             raise Invalid(
-                f"request {request_id!r} is for {request.shape} in role {request.role!r}; "
-                "use another id, or cancel it first"
+                f"request {request_id!r} is for {shape} in role {role!r}; "
+                "for another shape, role or rules, use another id, or cancel it first"
             )
         request.total = total
         self._changed[request_id] = request
@@ -68,8 +78,9 @@ class Requests:
 def _declaration(request_id: str, request: _Request) -> pb.Call:
     message = pb.SetRequest(
         request_id=request_id,
-        role=request.role,
-        resources=encode_resources(request.shape),
+        role=request.wish.role,
+        resources=encode_resources(request.wish.shape),
+        rules=encode_rules(request.wish.rules),
         total=request.total,
     )
     return pb.Call(id=request.call_id, set_request=message)

@@ -36,15 +36,23 @@ def make_rules(**options: Unpack[RuleOptions]) -> Rules:
         prefer=as_constraints("prefer", options.get("prefer", ())),
         avoid=as_constraints("avoid", options.get("avoid", ())),
         max_per=_as_caps(options.get("max_per", {})),
-        spread=_as_texts("spread", options.get("spread", ())),
+        spread=as_texts("spread", options.get("spread", ())),
         scorer=str(options.get("scorer") or ""),
         gang=_as_count("gang", options.get("gang", 0)),
         time_limit_ms=as_time_limit_ms(options.get("time_limit")),
     )
 
 
+def as_texts(option: str, value: object) -> tuple[str, ...]:
+    is_several = isinstance(value, Iterable) and not isinstance(value, str | Mapping)
+    texts = tuple(value) if isinstance(value, Iterable) and is_several else (value,)
+    if not all(isinstance(text, str) for text in texts):
+        raise Invalid(f"{option} takes a text or a list of texts, not {value!r}")
+    return tuple(dict.fromkeys(text.strip() for text in texts))
+
+
 def as_constraints(option: str, texts: Texts) -> tuple[Constraint, ...]:
-    return parse_constraints(_as_texts(option, texts))
+    return parse_constraints(as_texts(option, texts))
 
 
 def as_time_limit_ms(limit: Duration | None) -> int | None:
@@ -53,14 +61,6 @@ def as_time_limit_ms(limit: Duration | None) -> int | None:
     if milliseconds := parse_duration(limit):
         return milliseconds
     raise Invalid("a time limit must be more than zero")
-
-
-def _as_texts(option: str, value: object) -> tuple[str, ...]:
-    is_several = isinstance(value, Iterable) and not isinstance(value, str | Mapping)
-    texts = tuple(value) if isinstance(value, Iterable) and is_several else (value,)
-    if not all(isinstance(text, str) for text in texts):
-        raise Invalid(f"{option} takes a text or a list of texts, not {value!r}")
-    return tuple(dict.fromkeys(text.strip() for text in texts))
 
 
 def _as_caps(caps: object) -> tuple[tuple[str, int], ...]:

@@ -2,11 +2,20 @@
 
 import asyncio
 import secrets
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import repeat
 
 from offerd.client.backlog import REQUEST_PREFIX, Backlog, Order, Queue
-from offerd.client.events import Offer, Refusal, decode_offer, decode_refusal
+from offerd.client.events import (
+    GangOffer,
+    Offer,
+    Refusal,
+    decode_offer,
+    decode_refusal,
+    join_gang,
+    parts_of,
+)
 from offerd.client.inbox import Inbox
 from offerd.client.ledger import Ledger
 from offerd.client.link import Outbox
@@ -30,6 +39,7 @@ class _Accept:
     tasks: Sequence[Task]
     offers: Sequence[Offer]
     queue: Queue | None = None  # Where the tasks came from, if from `launch`.
+    held: Mapping[str, Offer | GangOffer] = field(default_factory=dict)  # Taken from the inbox.
 
 
 class Session:
@@ -42,12 +52,14 @@ class Session:
         self.backlog = Backlog(self.requests)
         self.suppressed: set[str] = set()
         self.revived: set[str] = set()
+        self.offer_constraints: dict[str, pb.ConstrainOffers] = {}  # By role.
         self.synced = asyncio.Event()  # The master has answered all up to the last marker.
         self.tearing_down = False
         self._leaving = False
         self._adopting = True
         self._marker = ""
         self._unheard: dict[str, Task] = {}  # Believed live, and not yet named on this stream.
+        self._gang_parts: dict[str, list[Offer]] = {}  # A gang's offers may span messages.
         self._accepts: dict[int, _Accept] = {}
         self._accept_ids: dict[str, int] = {}
 
@@ -62,16 +74,16 @@ class Session:
             refusal = Refusal(f"offer {gone[0]} was rescinded or already answered", stale=True)
             self._accept_refused(_Accept(tasks, ()), refusal)
             return
-        for offer in offers:
-            self.inbox.offers.pop(offer.id, None)
-        self._send_accept(message, _Accept(tasks, offers))
+        held = {each: self.inbox.offers.pop(each) for each in set(message.offer_ids)}
+        self._send_accept(message, _Accept(tasks, offers, held=held))
 
     def kill(self, task: Task) -> None:
         if task.done or task.id in self.ledger.killing:
             return
         if task.status.state is TaskState.PENDING:
-            self.backlog.remove(self.ledger.orders[task.id])
-            self.ledger.move(task, _NEVER_RAN)
+            for member in self.ledger.orders[task.id].gang or [task]:
+                self.backlog.remove(self.ledger.orders[member.id])
+                self.ledger.move(member, _NEVER_RAN)
         else:
             self.ledger.killing.add(task.id)
             self.outbox.send(pb.Call(kill=pb.KillTask(task_id=task.id)))
@@ -97,6 +109,8 @@ class Session:
         self.outbox.take()
         self._unheard = {task.id: task for task in self.ledger.live()}
         self.hello.suppressed_roles[:] = self.suppressed
+        del self.hello.offer_constraints[:]
+        self.hello.offer_constraints.extend(self.offer_constraints.values())
         self.outbox.send(pb.Call(hello=self.hello))
         self.ledger.restore()
         self.requests.restore()
@@ -115,10 +129,8 @@ class Session:
         match event.WhichOneof("kind"):
             case "update":
                 self._updated(event.update)
-            case "offer" if event.offer.request_id.startswith(REQUEST_PREFIX):
-                self._launch_queued(event.offer)
             case "offer":
-                self.inbox.put(decode_offer(event.offer))
+                self._offered(event.offer)
             case "rescind":
                 self.inbox.rescind(event.rescind.offer_id, event.rescind.reason)
             case "refusal":
@@ -127,28 +139,45 @@ class Session:
                 self.hello.framework_id = event.subscribed.framework_id
 
     def disconnected(self) -> None:
+        self._gang_parts.clear()
         self._accepts.clear()
         self._accept_ids.clear()
         self.inbox.rescind_all("the connection to the master was lost")
 
     # Launching.
 
-    def _launch_queued(self, offer: pb.Offer) -> None:
+    def _offered(self, message: pb.Offer) -> None:
+        part = decode_offer(message)
+        offer: Offer | GangOffer = part
+        if part.gang_id:
+            parts = self._gang_parts.setdefault(part.gang_id, [])
+            parts.append(part)
+            if len(parts) < message.gang_offers:
+                return
+            offer = join_gang(self._gang_parts.pop(part.gang_id))
+        if offer.request_id.startswith(REQUEST_PREFIX):
+            self._launch_queued(offer)
+        else:
+            self.inbox.put(offer)
+
+    def _launch_queued(self, offer: Offer | GangOffer) -> None:
         queue = self.backlog.queues.get(offer.request_id)
         if queue is None:
             self.requests.cancel(offer.request_id)  # An earlier process left it behind.
             return
-        orders = queue.take(offer.task_count)
+        orders, parts = queue.take(offer.task_count), parts_of(offer)
+        offer_ids = [part.id for part in parts]
         for order in orders:
             self.ledger.move(order.task, _STAGING)
         if orders:
-            message = pb.Accept(offer_ids=[offer.offer_id], tasks=[each.spec for each in orders])
-            accept = _Accept([each.task for each in orders], [decode_offer(offer)], queue)
-            self._send_accept(message, accept)
+            message = pb.Accept(offer_ids=offer_ids, tasks=[each.spec for each in orders])
+            self._send_accept(message, _Accept([each.task for each in orders], parts, queue))
         else:
-            self._give_back([offer.offer_id])
+            self._give_back(offer_ids)
 
     def _send_accept(self, message: pb.Accept, accept: _Accept) -> None:
+        for task, hostname in zip(accept.tasks, _hostnames(accept.offers), strict=False):
+            task.hostname = hostname
         call_id = self.outbox.new_call_id()
         if accept.tasks:
             self._accepts[call_id] = accept
@@ -174,18 +203,26 @@ class Session:
             self._give_back([offer.id for offer in accept.offers])
         else:
             if not refusal.stale:
-                self.inbox.offers.update((offer.id, offer) for offer in accept.offers)
+                self.inbox.offers.update(accept.held)
             self.inbox.put(refusal)
         self._not_launched(accept.tasks, _refused_status(refusal))
 
     def _not_launched(self, tasks: Sequence[Task], status: Status) -> None:
         """Queue again what was only unlucky, in its old place. The rest ends with `status`."""
         again = []
+        unwanted = {task.id for task in tasks} & self.ledger.killing
+        # To kill one of a gang is to kill them all.
+        for gang in {
+            self.ledger.orders[each].gang for each in unwanted & self.ledger.orders.keys()
+        }:
+            unwanted.update(member.id for member in gang)
         for task in tasks:
             order = self.ledger.orders.get(task.id)
             if task.launch_id:
                 self.ledger.move(task, status)
-            elif task.id in self.ledger.killing or self._leaving:
+                continue
+            task.hostname = ""
+            if task.id in unwanted or self._leaving:
                 self.ledger.move(task, _NEVER_RAN)
             elif order and status.state is TaskState.LOST:
                 self.ledger.move(task, _PENDING)
@@ -215,6 +252,14 @@ class Session:
         elif task := self.ledger.update(update, self._adopting):
             self._unheard.pop(task.id, None)
             self._accepts.pop(self._accept_ids.pop(task.id, 0), None)
+
+
+def _hostnames(offers: Sequence[Offer]) -> Iterator[str]:
+    """Each task's host: a gang fills its offers in order, and other offers are of one agent."""
+    for offer in offers:
+        yield from (
+            repeat(offer.hostname, offer.task_count) if offer.gang_id else repeat(offer.hostname)
+        )
 
 
 def _refused_status(refusal: Refusal) -> Status:

@@ -9,8 +9,9 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
+from offerd.client.rules import Duration
 from offerd.core.command import Command
-from offerd.core.resources import EMPTY, Resources, parse_resources
+from offerd.core.resources import EMPTY, Ranges, Resources, parse_resources
 from offerd.core.status import Status, TaskState
 from offerd.errors import Invalid, OfferdError
 
@@ -43,6 +44,7 @@ class TaskSpec:
     command: CommandLike
     resources: ResourcesLike = ""  # Empty, on an offer that answers a request: its shape.
     id: str = ""  # Empty: a new one.
+    time_limit: Duration | None = None  # It can shorten the request's, and never lengthen it.
 
 
 class Task:
@@ -53,6 +55,7 @@ class Task:
     ) -> None:
         self.id = task_id
         self.status = Status(TaskState.PENDING)
+        self.hostname = ""  # Where to reach it, once it is placed.
         # These three are empty until the master has reported on it.
         self.agent = ""
         self.launch_id = ""  # What `offerd logs` and `offerd ps` know it by.
@@ -65,6 +68,12 @@ class Task:
     @property
     def done(self) -> bool:
         return self.status.state.terminal
+
+    @property
+    def ports(self) -> tuple[int, ...]:
+        """What it sees as OFFERD_PORT_0 and so on. Empty until the master has reported on it."""
+        held = (value for name, value, _ in self.resources if name == "ports")
+        return tuple(sorted(port for each in held if isinstance(each, Ranges) for port in each))
 
     def kill(self) -> None:
         """Stop it, or take it off the queue. Await it to know that it has ended."""
@@ -96,3 +105,26 @@ class Task:
         if self._changed:
             self._changed.set()
             self._changed = None
+
+
+class Gang(tuple[Task, ...]):
+    """Tasks that start together, by rank. Awaiting it gives their terminal statuses."""
+
+    @property
+    def done(self) -> bool:
+        return all(task.done for task in self)
+
+    def kill(self) -> None:
+        for task in self:
+            task.kill()
+
+    async def started(self) -> None:
+        """Wait until each task is running or has ended."""
+        for task in self:
+            await task.started()
+
+    def __await__(self) -> Generator[Any, None, list[Status]]:
+        return self._outcomes().__await__()
+
+    async def _outcomes(self) -> list[Status]:
+        return [await task for task in self]
