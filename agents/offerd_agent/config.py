@@ -13,6 +13,7 @@ class AgentConfig:
     resources: str = ""  # Mesos text. What it omits is detected.
     attributes: str = ""
     hostname: str = ""  # Empty: localhost if the master is on loopback, else the host's name.
+    max_output: str = "128M"  # Kept of each stream of each task.
     # Agents that split one host each get one part of what is detected, and of the outside load.
     host_parts: int = 1
     host_part: int = 0

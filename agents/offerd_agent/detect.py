@@ -25,7 +25,9 @@ def declared_resources(config: AgentConfig) -> list[Entry]:
     return entries
 
 
-def advertised_resources(declared: list[Entry], config: AgentConfig, capacity: Load) -> Resources:
+def advertised_resources(
+    declared: list[Entry], config: AgentConfig, capacity: Load, gpu_count: int = 0
+) -> Resources:
     parts = config.host_parts
     disk_mib = shutil.disk_usage(config.work_dir).total / MIB
     mem_reserve_mib = _MEM_RESERVE_MIB + _MEM_RESERVE_FRACTION * capacity.mem_mib
@@ -35,6 +37,7 @@ def advertised_resources(declared: list[Entry], config: AgentConfig, capacity: L
         Entry("mem", _less_reserve(capacity.mem_mib, mem_reserve_mib) // parts * MILLI),
         Entry("disk", _less_reserve(disk_mib, _DISK_RESERVE_MIB) // parts * MILLI),
         Entry("ports", Ranges([(ports[0], ports[-1])])),
+        Entry("gpus", gpu_count * MILLI),
     ]
     named = {entry.name for entry in declared}
     return Resources.of(declared + [entry for entry in detected if entry.name not in named])

@@ -40,6 +40,10 @@ class LauncherLink:
         self._unsent: list[Message] = []
         self._measurement: asyncio.Future[Message | None] | None = None
 
+    @property
+    def is_attached(self) -> bool:
+        return self._writer is not None
+
     async def attach(self) -> list[Message]:
         """Find the launcher or start one, and return what it knows of each launch."""
         for _ in range(_ATTEMPTS):  # One that is found may be on its way out.

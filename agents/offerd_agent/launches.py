@@ -11,7 +11,9 @@ from contextlib import suppress
 from offerd.core.status import Reason, Status, TaskState
 from offerd.errors import Invalid
 from offerd.v1 import agent_pb2
-from offerd.wire import decode_command
+from offerd.wire import decode_command, decode_resources
+from offerd_agent.gpus.inventory import VISIBLE
+from offerd_agent.gpus.queue import GpuQueue
 from offerd_agent.launcher.protocol import Message
 from offerd_agent.launcher_link import LauncherLink
 from offerd_agent.workdir import WorkDir, check_launch_id
@@ -22,20 +24,29 @@ _STAGING = Status(TaskState.STAGING)
 _RUNNING = Status(TaskState.RUNNING)
 _FINISHED = Status(TaskState.FINISHED, 0, Reason.EXITED)
 _LOST = Status(TaskState.LOST, None, Reason.LAUNCHER_LOST, "the launcher died, or its host did")
+_NEVER_STARTED = Status(TaskState.KILLED, None, Reason.KILLED, "killed while it waited for a GPU")
 _UNKNOWN = Status(TaskState.KILLED, None, Reason.UNKNOWN_TASK, "killed before it reached the agent")
 
 
 class Launches:
     def __init__(
-        self, work_dir: WorkDir, agent_name: str, launcher: LauncherLink, news: asyncio.Event
+        self,
+        work_dir: WorkDir,
+        agent_name: str,
+        launcher: LauncherLink,
+        gpus: GpuQueue,
+        max_output_bytes: int,
+        news: asyncio.Event,
     ) -> None:
         self.live: dict[str, Status] = {}
         self.ended: dict[str, Status] = {}  # Until the master acknowledges them.
         self.unsent: dict[str, Status] = {}
         self.on_end: Callable[[str], None] = lambda launch_id: None
+        self.gpus = gpus
         self._work_dir = work_dir
         self._agent_name = agent_name
         self._launcher = launcher
+        self._max_output_bytes = max_output_bytes
         self._news = news
         self._login = _login_environment()
         self._stopping = False
@@ -45,19 +56,27 @@ class Launches:
         if self._stopping or launch_id in self.live or launch_id in self.ended:
             return
         try:
-            self._launcher.send(self._start_order(launch))
+            order = self._start_order(launch)
+            if gpu_milli := decode_resources(launch.resources).quantities.get("gpus"):
+                self.gpus.add(order, gpu_milli)
+            else:
+                self._launcher.send(order)
             self.live[launch_id] = _STAGING
         except Invalid as error:
             self._update(launch_id, Status(TaskState.FAILED, 126, Reason.START_FAILED, str(error)))
 
     def kill(self, launch_id: str) -> None:
-        if launch_id in self.live:
+        if launch_id in self.gpus.waiting:
+            self._update(launch_id, _NEVER_STARTED)
+        elif launch_id in self.live:
             self._launcher.send({"kind": "kill", "id": launch_id})
         elif launch_id not in self.ended:
             self._update(launch_id, _UNKNOWN)
 
     def stop_all(self) -> None:
         self._stopping = True
+        for launch_id in list(self.gpus.waiting):
+            self.kill(launch_id)
         self._launcher.send({"kind": "stop_all"})
 
     def acknowledge(self, launch_ids: Iterable[str]) -> None:
@@ -71,7 +90,7 @@ class Launches:
 
     async def attach(self) -> None:
         """Take the launcher's word for what runs. What it was given and does not know is lost."""
-        entrusted = set(self.live)
+        entrusted = self.live.keys() - self.gpus.waiting.keys()
         for event in await self._launcher.attach():
             entrusted.discard(event["id"])
             self._on_event(event)
@@ -85,6 +104,8 @@ class Launches:
             await self.attach()
 
     def _on_event(self, event: Message) -> None:
+        if shares := event.get("gpus"):  # After a restart, only the launcher remembers them.
+            self.gpus.pool.held[event["id"]] = shares
         self._update(event["id"], _status_of(event))
 
     def _update(self, launch_id: str, status: Status) -> None:
@@ -98,6 +119,7 @@ class Launches:
         else:
             self.live.pop(launch_id, None)
             self.ended[launch_id] = status
+            self.gpus.release(launch_id)
             self.on_end(launch_id)
 
     def _start_order(self, launch: agent_pb2.Launch) -> Message:
@@ -108,6 +130,7 @@ class Launches:
             "OFFERD_SANDBOX": sandbox,
             "OFFERD_AGENT": self._agent_name,
             "OFFERD_LAUNCH_ID": launch_id,
+            VISIBLE: "",  # Until it is given some.
         }
         return {
             "kind": "start",
@@ -116,8 +139,8 @@ class Launches:
             "env": {**self._login, **command.env, **own},
             "cwd": command.cwd or sandbox,
             "sandbox": sandbox,
-            "stdout": self._work_dir.output(launch_id, "stdout"),
-            "stderr": self._work_dir.output(launch_id, "stderr"),
+            "output": self._work_dir.output(launch_id),
+            "max_output_bytes": self._max_output_bytes,
             "signal": command.kill_signal,
             "grace_seconds": command.kill_grace_seconds,
         }

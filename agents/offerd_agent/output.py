@@ -1,14 +1,13 @@
 """Long polls for a launch's output."""
 
 import asyncio
-import os
 import time
 from collections import deque
-from contextlib import suppress
-from pathlib import Path
 
+from offerd.core.resources import MILLI, parse_scalar
 from offerd.errors import Invalid
 from offerd.v1.agent_pb2 import OutputChunk, ReadOutput
+from offerd_agent.launcher.segments import STREAMS, read_piece, written_bytes
 from offerd_agent.launches import Launches
 from offerd_agent.workdir import WorkDir, check_launch_id
 
@@ -55,7 +54,7 @@ class OutputReads:
         live = launch_id in self._launches.live
         try:
             check_launch_id(launch_id)
-            stdout, stderr = (_read(*stream) for stream in self._streams(read))
+            stdout, stderr = (read_piece(*each, CHUNK_BYTES) for each in self._streams(read))
         except FileNotFoundError:
             chunk.complete = launch_id in self._launches.ended  # It never started.
             if not live and not chunk.complete:
@@ -63,8 +62,9 @@ class OutputReads:
         except (Invalid, OSError) as error:
             chunk.error = f"cannot read the output: {error}"
         else:
-            chunk.stdout, chunk.stderr = stdout[:CHUNK_BYTES], stderr[:CHUNK_BYTES]
-            chunk.complete = not live and max(len(stdout), len(stderr)) <= CHUNK_BYTES
+            chunk.stdout, chunk.stderr = stdout.data, stderr.data
+            chunk.stdout_dropped, chunk.stderr_dropped = stdout.dropped_bytes, stderr.dropped_bytes
+            chunk.complete = not live and stdout.reaches_end and stderr.reaches_end
         return chunk
 
     def _file(self, read: ReadOutput, deadline: float) -> None:
@@ -72,7 +72,7 @@ class OutputReads:
             read.launch_id in self._launches.live
             and time.monotonic() < deadline
             and self._waiting_count < MAX_WAITING_READS
-            and not any(_size(path) > offset for path, offset in self._streams(read))
+            and not any(written_bytes(path, name) > at for path, name, at in self._streams(read))
         ):
             self._waiting.setdefault(read.launch_id, []).append((read, deadline))
             self._waiting_count += 1
@@ -81,23 +81,18 @@ class OutputReads:
             self.ready.append(read)
             self._news.set()
 
-    def _streams(self, read: ReadOutput) -> list[tuple[Path, int]]:
-        return [
-            (Path(self._work_dir.output(read.launch_id, stream)), min(offset, _MAX_OFFSET))
-            for stream, offset in (("stdout", read.stdout_offset), ("stderr", read.stderr_offset))
-        ]
+    def _streams(self, read: ReadOutput) -> list[tuple[str, str, int]]:
+        directory = self._work_dir.output(read.launch_id)
+        offsets = (min(offset, _MAX_OFFSET) for offset in (read.stdout_offset, read.stderr_offset))
+        return [(directory, *each) for each in zip(STREAMS, offsets, strict=True)]
 
 
-def _size(path: Path) -> int:
-    with suppress(OSError):
-        return path.stat().st_size
-    return 0
-
-
-def _read(path: Path, offset: int) -> bytes:
-    """Read one byte more than a chunk, to learn whether the chunk reaches the end."""
-    descriptor = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
+def parse_max_output(text: str) -> int:
+    """Return bytes."""
     try:
-        return os.pread(descriptor, CHUNK_BYTES + 1, offset)
-    finally:
-        os.close(descriptor)
+        milli = parse_scalar("disk", text)
+    except Invalid:
+        milli = 0
+    if milli < MILLI:
+        raise Invalid(f"--max-output must be a size of at least 1M, such as 128M, not {text!r}")
+    return milli * 2**20 // MILLI

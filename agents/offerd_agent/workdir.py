@@ -33,8 +33,8 @@ class WorkDir:
     def sandbox(self, launch_id: str) -> str:
         return f"{self.root}/sandboxes/{launch_id}"
 
-    def output(self, launch_id: str, stream: str) -> str:
-        return f"{self.root}/output/{launch_id}.{stream}"
+    def output(self, launch_id: str) -> str:
+        return f"{self.root}/output/{launch_id}"
 
 
 @contextmanager

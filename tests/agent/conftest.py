@@ -1,8 +1,15 @@
 import signal
+import sys
 
 import pytest
 
 from tests.agent.scripted import Daemons, agent_of, serving
+
+
+@pytest.fixture(autouse=True)
+def no_real_gpus(monkeypatch):
+    monkeypatch.setitem(sys.modules, "pynvml", None)
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
 
 
 @pytest.fixture

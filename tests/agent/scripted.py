@@ -11,9 +11,10 @@ import psutil
 
 from offerd.connection import Connection
 from offerd.core.command import Command
+from offerd.core.resources import parse_resources
 from offerd.core.status import TaskState
 from offerd.v1 import agent_pb2, agent_pb2_grpc
-from offerd.wire import decode_status, encode_command
+from offerd.wire import decode_status, encode_command, encode_resources
 from offerd_agent.agent import run_agent
 from offerd_agent.config import AgentConfig
 from tests.live import OFFERD, PATIENCE_SECONDS
@@ -114,10 +115,11 @@ class ScriptedMaster(agent_pb2_grpc.AgentServiceServicer):
     def hang_up(self):
         self._outbox.put_nowait(None)
 
-    def order(self, *argv, launch_id=None, epoch=None, **command):
+    def order(self, *argv, launch_id=None, epoch=None, resources="", **command):
         return agent_pb2.Launch(
             launch_id=launch_id or next(self.ids),
             epoch=self.terms.epoch if epoch is None else epoch,
+            resources=encode_resources(parse_resources(resources)),
             command=encode_command(Command(argv, **command)),
         )
 
@@ -207,8 +209,8 @@ class Daemons:
         with self.log_file.open("ab") as log:
             self.agent = psutil.Popen([*OFFERD, "agent", *files, *flags], stderr=log, **options)
 
-    async def start(self, **options):
-        self.spawn(**options)
+    async def start(self, *flags, **options):
+        self.spawn(*flags, **options)
         return await self.master.next_greeting()
 
     async def stop(self, number):

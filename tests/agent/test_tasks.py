@@ -48,6 +48,7 @@ async def test_environment_holds_only_what_is_promised(master):
     assert seen.pop("OFFERD_SANDBOX").endswith("/sandboxes/e1")
     assert seen == env | {
         "PATH": os.environ["PATH"],
+        "CUDA_VISIBLE_DEVICES": "",
         "OFFERD_AGENT": "a1",
         "OFFERD_LAUNCH_ID": "e1",
     }

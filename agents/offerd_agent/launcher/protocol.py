@@ -2,7 +2,7 @@
 
 From the agent:
   attach    stop_on_detach
-  start     id, argv, env, cwd, sandbox, stdout, stderr, signal, grace_seconds
+  start     id, argv, env, cwd, sandbox, output, max_output_bytes, signal, grace_seconds, [gpus]
   kill      id
   forget    ids
   measure
@@ -10,7 +10,7 @@ From the agent:
 
 From the launcher:
   hello     protocol, version, pid, and `launches`: the last `started` or `ended` of each
-  started   id, pid, start_time
+  started   id, pid, start_time, and the order's gpus: {device: thousandths}
   ended     id, and one of: `returncode` with `killed`; `error` with `exit_code`; `lost`
   measured  cpu_seconds (all it ever ran), tasks: {id: [age_seconds, cpu_seconds, mem_bytes]}
 """
@@ -19,7 +19,7 @@ import json
 from collections.abc import Iterable
 from typing import Any
 
-PROTOCOL = 1
+PROTOCOL = 2
 SOCKET_NAME = "socket"
 
 Message = dict[str, Any]

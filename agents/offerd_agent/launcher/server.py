@@ -2,6 +2,7 @@
 
 import fcntl
 import os
+import resource
 import selectors
 import signal
 import socket
@@ -14,6 +15,7 @@ from offerd_agent.launcher.supervisor import Supervisor, kill_leftovers
 
 STOP_GRACE_SECONDS = 1.0
 _DEADLINE_POLL_SECONDS = 0.05
+_DESCRIPTORS = 10_240  # Two for each task. macOS allows no more.
 _READ_BYTES = 8192  # A few launches, so that their results flow while a large batch starts.
 
 
@@ -35,9 +37,9 @@ class Server:
     def __init__(self, version: str) -> None:
         self._version = version
         self._journal = Journal(Path("journal"), processes.boot_id())
-        self._supervisor = Supervisor(self._report)
         self._peer: Peer | None = None
         self._selector = selectors.DefaultSelector()
+        self._supervisor = Supervisor(self._report, self._selector)
         self._listener = _listen()
         self._wakeups = _wake_on_exits()
         self._selector.register(self._listener, selectors.EVENT_READ, self._accept)
@@ -160,10 +162,16 @@ def _shed_inheritance() -> None:
         os.dup2(nothing.fileno(), 0)
 
 
+def _allow_many_pipes() -> None:
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, _DESCRIPTORS)), hard))
+
+
 def main(version: str) -> None:
     """Standard input is a socket to the agent that started this process."""
     first_agent = socket.socket(fileno=os.dup(0))
     _shed_inheritance()
+    _allow_many_pipes()
     processes.adopt_orphans()
     with Path("lock").open("w") as lock:
         try:

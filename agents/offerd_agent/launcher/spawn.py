@@ -2,12 +2,13 @@
 
 import errno
 import os
+import selectors
 import subprocess
-from contextlib import suppress
 
 from offerd_agent.launcher.protocol import Message
+from offerd_agent.launcher.pump import Pump
+from offerd_agent.launcher.segments import STREAMS, SegmentWriter
 
-_NEW_OUTPUT = os.O_WRONLY | os.O_CREAT | os.O_EXCL | os.O_APPEND
 _SHOWN_CHARACTERS = 200
 
 
@@ -21,31 +22,35 @@ class StartFailed(Exception):
         self.exit_code = exit_code
 
 
-def spawn(order: Message) -> int:
-    """Return the id of a process that leads a new session."""
-    outputs: list[int] = []
+def spawn(order: Message, selector: selectors.BaseSelector) -> tuple[int, list[Pump]]:
+    """Return the id of a process that leads a new session, and the pumps of its output."""
+    writers = [SegmentWriter(order["output"], each, order["max_output_bytes"]) for each in STREAMS]
+    pipes: list[tuple[int, int]] = []
     try:
-        _make_files(order, outputs)
-        return _execute(order, *outputs)
+        _prepare(order, pipes)
+        pid = _execute(order, *(theirs for _, theirs in pipes))
     except StartFailed as failure:
-        if len(outputs) == 2:
-            with suppress(OSError):
-                os.write(outputs[1], f"offerd: {failure}\n".encode())
+        for ours, _ in pipes:
+            os.close(ours)
+        writers[1].write(f"offerd: {failure}\n".encode())
         raise
     finally:
-        for descriptor in outputs:
-            os.close(descriptor)
+        for _, theirs in pipes:
+            os.close(theirs)
+    return pid, [Pump(ours, each, selector) for (ours, _), each in zip(pipes, writers, strict=True)]
 
 
-def _make_files(order: Message, outputs: list[int]) -> None:
+def _prepare(order: Message, pipes: list[tuple[int, int]]) -> None:
     try:
-        for stream in ("stdout", "stderr"):
-            outputs.append(os.open(order[stream], _NEW_OUTPUT, 0o600))
-        os.mkdir(order["sandbox"], 0o700)  # noqa: PTH102
+        for directory in ("output", "sandbox"):
+            os.mkdir(order[directory], 0o700)  # noqa: PTH102
+        for _ in STREAMS:
+            pipes.append(os.pipe())
     except FileExistsError:
         raise StartedBefore from None
     except OSError as error:
-        raise StartFailed(f"cannot create {error.filename}: {error.strerror}") from None
+        what = error.filename or "a pipe for the output"
+        raise StartFailed(f"cannot create {what}: {error.strerror}") from None
 
 
 def _execute(order: Message, stdout: int, stderr: int) -> int:

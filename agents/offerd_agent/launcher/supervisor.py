@@ -3,6 +3,7 @@
 import math
 import os
 import resource
+import selectors
 import signal
 import time
 from collections.abc import Callable
@@ -10,14 +11,16 @@ from contextlib import suppress
 
 from offerd_agent.launcher.processes import Process, Table, look, send_signal
 from offerd_agent.launcher.protocol import Message
+from offerd_agent.launcher.pump import Pump
 from offerd_agent.launcher.spawn import StartedBefore, StartFailed, spawn
 
 
 class Task:
-    def __init__(self, order: Message, pid: int, start_time: int) -> None:
+    def __init__(self, order: Message, pid: int, start_time: int, pumps: list[Pump]) -> None:
         self.id: str = order["id"]
         self.pid = pid
         self.start_time = start_time
+        self.pumps = pumps
         self.began = time.monotonic()
         self.kill_signal = signal.Signals[order["signal"]]
         self.grace_seconds: float = order["grace_seconds"]
@@ -40,8 +43,9 @@ class Task:
 
 
 class Supervisor:
-    def __init__(self, report: Callable[[Message], None]) -> None:
+    def __init__(self, report: Callable[[Message], None], selector: selectors.BaseSelector) -> None:
         self._report = report
+        self._selector = selector
         self._tasks: dict[str, Task] = {}
         self._ending: dict[str, Task] = {}
         self._owners: dict[int, Task] = {}  # Of our children: main processes, and orphans.
@@ -58,18 +62,17 @@ class Supervisor:
     def start(self, order: Message) -> None:
         ended = {"kind": "ended", "id": order["id"]}
         try:
-            pid = spawn(order)
+            pid, pumps = spawn(order, self._selector)
         except StartedBefore:
             self._report(ended | {"lost": True})
         except StartFailed as failure:
             self._report(ended | {"error": str(failure), "exit_code": failure.exit_code})
         else:
             process = look().get(pid)
-            task = Task(order, pid, process.start_time if process else 0)
+            task = Task(order, pid, process.start_time if process else 0, pumps)
             self._tasks[task.id] = self._owners[pid] = task
-            self._report(
-                {"kind": "started", "id": task.id, "pid": pid, "start_time": task.start_time}
-            )
+            started = {"kind": "started", "id": task.id, "pid": pid, "start_time": task.start_time}
+            self._report(started | {"gpus": order.get("gpus")})
 
     def kill(self, launch_id: str, longest_grace_seconds: float = math.inf) -> None:
         self.reap()  # A kill that comes too late is not the cause.
@@ -105,6 +108,8 @@ class Supervisor:
             alive = task.signal(table, signal.SIGKILL if task.sigkill_at <= now else 0)
             if not alive and task.returncode is not None:
                 del self._tasks[task.id], self._ending[task.id]
+                for pump in task.pumps:
+                    pump.finish()
                 outcome = {"returncode": task.returncode, "killed": task.kill_requested}
                 self._report({"kind": "ended", "id": task.id} | outcome)
         if self._unowned:

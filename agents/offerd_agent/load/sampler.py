@@ -5,6 +5,7 @@ import time
 from collections.abc import Container
 
 from offerd.v1.agent_pb2 import LoadReport, LoadSummary
+from offerd_agent.gpus.pool import GpuPool
 from offerd_agent.load.meter import Meter
 from offerd_agent.load.window import Window
 
@@ -17,11 +18,14 @@ _WINDOW_SECONDS, _REPORT_SECONDS = 30.0, 5.0
 
 
 class Sampler:
-    def __init__(self, meter: Meter, running: Container[str], news: asyncio.Event) -> None:
+    def __init__(
+        self, meter: Meter, running: Container[str], gpus: GpuPool, news: asyncio.Event
+    ) -> None:
         self.first_look = asyncio.Event()
         self.report_is_due = False
         self._meter = meter
         self._running = running
+        self._gpus = gpus
         self._news = news
         self._window = Window(meter.capacity, _WINDOW_SECONDS, _REPORT_SECONDS)
         self._reported: LoadReport | None = None
@@ -38,7 +42,11 @@ class Sampler:
         """The summary to send now."""
         self.report_is_due = False
         self._reported = self._window.report(time.monotonic(), self._running)
-        return self._reported
+        if not self._gpus.devices:
+            return self._reported
+        report = self._reported or LoadReport()
+        report.busy_gpus = self._gpus.busy_count
+        return report
 
     async def run(self) -> None:
         await self._sample()

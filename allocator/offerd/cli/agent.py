@@ -32,6 +32,13 @@ def agent(
         str, typer.Option(help="Such as 'cpus:4;mem:8G'. What it omits is detected.")
     ] = "",
     attributes: Annotated[str, typer.Option(help="Such as 'rack:r1;os:linux'.")] = "",
+    max_output: Annotated[
+        str,
+        typer.Option(
+            metavar="SIZE",
+            help="The most that is kept of a task's stdout, and of its stderr. The oldest goes.",
+        ),
+    ] = "128M",
     connection: ConnectionFlag = None,
     log_level: LogLevelFlag = LogLevel.INFO,
 ) -> None:
@@ -44,5 +51,5 @@ def agent(
 
     start_logging(log_level)
     find_connection = partial(Connection.find, connection)
-    config = AgentConfig(work_dir, name, resources, attributes, hostname)
+    config = AgentConfig(work_dir, name, resources, attributes, hostname, max_output)
     run_until_signalled(run_agent(config, find_connection(), find_connection))

@@ -65,7 +65,7 @@ class Stage:
             AgentConfig(
                 self._directory / name,
                 name,
-                f"cpus:{AGENT_CPUS};mem:2G",
+                f"cpus:{AGENT_CPUS};mem:2G;gpus:0",
                 host_parts=parts,
                 host_part=part,
                 stop_tasks_on_exit=True,

@@ -77,8 +77,8 @@ class OutputRelay:
                     chunk = OutputChunk(error=f"agent {task.agent_name} is not connected")
                 if chunk and await _pass_on(task, chunk, follow, send):
                     return
-            if chunk and (chunk.stdout or chunk.stderr):
-                offsets = offsets[0] + len(chunk.stdout), offsets[1] + len(chunk.stderr)
+            if chunk and any(covered := _covered_bytes(chunk)):
+                offsets = offsets[0] + covered[0], offsets[1] + covered[1]
             elif not (chunk and waits):
                 await asyncio.sleep(_RETRY_SECONDS)
 
@@ -112,16 +112,30 @@ class OutputRelay:
         return answer.result() if answer.done() else None
 
 
+def _covered_bytes(chunk: OutputChunk) -> tuple[int, int]:
+    return chunk.stdout_dropped + len(chunk.stdout), chunk.stderr_dropped + len(chunk.stderr)
+
+
+def _note_of_gaps(chunk: OutputChunk) -> bytes:
+    gaps = {"stdout": chunk.stdout_dropped, "stderr": chunk.stderr_dropped}
+    return "".join(
+        f"offerd: {count:,} bytes of {stream} were dropped: "
+        "it outgrew the agent's --max-output, or the disk was full\n"
+        for stream, count in gaps.items()
+        if count
+    ).encode()
+
+
 async def _pass_on(task: Task, chunk: OutputChunk, follow: bool, send: Send) -> bool:
     """Return whether that was the last of the task."""
-    has_output = bool(chunk.stdout or chunk.stderr)
+    has_output = any(_covered_bytes(chunk))
     last = chunk.complete or bool(chunk.error) or not (follow or has_output)
     if has_output or last:
         await send(
             ReadLogsResponse(
                 task_id=id_of(task),
                 stdout=chunk.stdout,
-                stderr=chunk.stderr,
+                stderr=_note_of_gaps(chunk) + chunk.stderr,
                 last=last,
                 error=chunk.error,
             )

@@ -1,0 +1,1 @@
+"""Finding GPUs, watching who uses them, and giving them to tasks."""

@@ -1,0 +1,63 @@
+"""Launches that need GPUs start from here, each after a fresh look at the devices."""
+
+import asyncio
+import logging
+from collections.abc import Callable
+from contextlib import suppress
+
+from offerd.core.resources import MILLI
+from offerd.errors import Invalid
+from offerd_agent.gpus.inventory import VISIBLE
+from offerd_agent.gpus.pool import GpuPool
+from offerd_agent.launcher.protocol import Message
+from offerd_agent.launcher_link import LauncherLink
+
+log = logging.getLogger(__name__)
+
+_LOOK_SECONDS = 1.0
+
+
+class GpuQueue:
+    def __init__(self, pool: GpuPool, launcher: LauncherLink) -> None:
+        self.pool = pool
+        self.waiting: dict[str, tuple[int, Message]] = {}  # Thousandths, and the order to start.
+        self._launcher = launcher
+        self._changed = asyncio.Event()
+        self._logged: set[str] = set()
+
+    def add(self, order: Message, milli: int) -> None:
+        if milli > (count := len(self.pool.devices)) * MILLI:
+            raise Invalid(f"the task needs gpus:{milli / MILLI:g}, and the agent has {count}")
+        self.waiting[order["id"]] = milli, order
+        self._changed.set()
+
+    def release(self, launch_id: str) -> None:
+        self.waiting.pop(launch_id, None)
+        if self.pool.held.pop(launch_id, None):
+            self._changed.set()
+
+    async def run(self, on_busy_change: Callable[[], None]) -> None:
+        busy_count = self.pool.busy_count
+        while True:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(_LOOK_SECONDS if self.pool.devices else None):
+                    await self._changed.wait()
+            self._changed.clear()
+            # A device that is freed during the look has not been looked at.
+            held = set(self.pool.held)
+            await self.pool.look_for_outsiders(self._launcher.pid)
+            if self._launcher.is_attached and held <= self.pool.held.keys():
+                self._start_those_that_fit()
+            if self.pool.busy_count != busy_count:
+                busy_count = self.pool.busy_count
+                on_busy_change()
+
+    def _start_those_that_fit(self) -> None:
+        for launch_id, (milli, order) in list(self.waiting.items()):
+            if shares := self.pool.assign(launch_id, milli):
+                del self.waiting[launch_id]
+                order["env"][VISIBLE] = ",".join(shares)
+                self._launcher.send(order | {"gpus": shares})
+            elif launch_id not in self._logged:
+                log.warning("a task waits for room on a GPU", extra={"launch_id": launch_id})
+        self._logged = set(self.waiting)

@@ -1,0 +1,126 @@
+"""Output on its way to disk: pipes, the limit on its size, and a disk that is full."""
+
+import random
+import resource
+import signal
+import sys
+from contextlib import contextmanager
+
+import pytest
+
+from offerd.core.status import TaskState
+from offerd.errors import Invalid
+from offerd_agent.launcher.segments import SegmentWriter, read_piece, written_bytes
+from offerd_agent.output import parse_max_output
+from tests.agent.scripted import agent_of, python, until
+
+MIB = 2**20
+
+
+def read_all(directory, offset=0):
+    """What is kept from `offset` on, with a dot for each byte that was dropped."""
+    text = b""
+    while True:
+        piece = read_piece(directory, "stdout", offset + len(text), 7)
+        text += b"." * piece.dropped_bytes + piece.data
+        if piece.reaches_end:
+            return text
+
+
+@contextmanager
+def room_for(size):
+    """Make writes fail past that size of a file, as on a full disk."""
+    before = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, before[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, before)
+
+
+def test_segments_keep_the_end_at_its_true_offsets(tmp_path):
+    chance, whole = random.Random(1), b""
+    writer = SegmentWriter(tmp_path, "stdout", 100)
+    for _ in range(200):
+        data = bytes(chance.choices(b"abcdefgh", k=chance.choice([1, 9, 50, 130])))
+        writer.write(data)
+        whole += data
+        kept = read_all(tmp_path).lstrip(b".")
+        assert whole.endswith(kept)
+        assert min(50, len(whole)) <= len(kept) <= 100
+        assert sum(each.stat().st_size for each in tmp_path.iterdir()) == len(kept)
+        assert written_bytes(tmp_path, "stdout") == len(whole)
+        offset = chance.randrange(len(whole))
+        assert read_all(tmp_path, offset) == kept.rjust(len(whole), b".")[offset:]
+
+
+def test_full_disk_leaves_a_gap_that_readers_are_told_of(tmp_path):
+    writer = SegmentWriter(tmp_path, "stdout", 1000)
+    with room_for(4):
+        writer.write(b"abcdef")
+    with room_for(0):
+        for _ in range(100):
+            writer.write(b"x")
+    assert read_all(tmp_path) == b"abcd" + b"." * 102
+    assert len(list(tmp_path.iterdir())) == 2
+    writer.write(b"again")
+    assert read_all(tmp_path) == b"abcd" + b"." * 102 + b"again"
+
+
+@pytest.mark.parametrize("text", ["", "0", "-1", "10k", "lots", "nan"])
+def test_limit_must_be_a_size(text):
+    with pytest.raises(Invalid, match="--max-output must be a size"):
+        parse_max_output(text)
+
+
+async def test_reopening_a_stream_truncates_nothing(master, tmp_path):
+    script = "for n in 1 2; do echo out$n > /dev/stdout; echo err$n > /dev/stderr; done"
+    async with agent_of(master, tmp_path):
+        _, output = await master.run("sh", "-c", script)
+    assert (output.stdout, output.stderr) == (b"out1\nout2\n", b"err1\nerr2\n")
+
+
+async def test_last_words_of_many_tasks_are_whole(master, tmp_path):
+    async with agent_of(master, tmp_path):
+        ids = [master.launch("head", "-c", "200000", "/dev/zero") for _ in range(50)]
+        for launch_id in ids:
+            await master.ended(launch_id)
+            chunk = await master.read(launch_id)
+            assert (len(chunk.stdout), chunk.complete) == (200_000, True)
+
+
+async def test_output_past_the_limit_drops_its_start_with_no_agent_there(master, daemons, tmp_path):
+    code = (
+        "import os, time\nwhile not os.path.exists('go'): time.sleep(0.02)\n"
+        "for n in range(56): os.write(1, bytes([n]) * 2**16)\nopen('done', 'w')"
+    )
+    await daemons.start("--max-output", "1MiB")
+    launch_id = master.launch(*python(code), cwd=str(tmp_path))
+    await master.running(launch_id)
+    await daemons.stop(signal.SIGKILL)
+    (tmp_path / "go").touch()
+    await until((tmp_path / "done").exists)
+    async with agent_of(master, daemons.work_dir):
+        await master.ended(launch_id)
+        chunk = await master.read(launch_id, stdout_offset=10)
+        assert (chunk.stdout_dropped, chunk.stdout[0], chunk.complete) == (
+            2.5 * MIB - 10,
+            40,
+            False,
+        )
+        chunk = await master.read(launch_id, stdout_offset=56 * 2**16 - 1)
+        assert (chunk.stdout_dropped, chunk.stdout, chunk.complete) == (0, bytes([55]), True)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="sets the limit of another process")
+async def test_more_tasks_run_than_the_agents_limit_on_descriptors(master, daemons):
+    hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    await daemons.start()
+    launcher = daemons.launcher()
+    daemons.agent.rlimit(resource.RLIMIT_NOFILE, (100, hard))
+    launch_id = master.launch("sleep", "600")
+    await master.running(launch_id)
+    launcher.kill()  # The next one inherits the low limit.
+    assert (await master.ended(launch_id)).state is TaskState.LOST
+    for launch_id in [master.launch("sleep", "600") for _ in range(100)]:
+        await master.running(launch_id)
