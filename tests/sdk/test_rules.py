@@ -4,6 +4,7 @@ import asyncio
 import re
 import socket
 from contextlib import ExitStack
+from urllib.request import urlopen
 
 import pytest
 
@@ -14,7 +15,6 @@ from tests.live import Cluster
 from tests.sdk.support import (
     FOREVER,
     SMALL,
-    listed,
     mark,
     next_event,
     operator,
@@ -71,6 +71,11 @@ async def framework(pair):
 def pending(cluster, framework):
     rows = operator(cluster, "ListFrameworks").frameworks  # One for each role.
     return sum(row.pending for row in rows if row.id == framework.id)
+
+
+def has_expired_an_offer(cluster):
+    with urlopen(f"{cluster.connection.http}/metrics") as page:
+        return re.search(rb'offers_total{outcome="expired"} [1-9]', page.read())
 
 
 def tell(path, variables):
@@ -250,8 +255,7 @@ async def test_a_gang_whose_offers_went_stale_is_queued_again(cluster, tmp_path)
     ):
         proxy.stall("down")
         gang = framework.launch_gang([mark(tmp_path / "ran", n) for n in "01"], WHOLE_AGENT)
-        await until(lambda: listed(cluster, framework.id).offered)
-        await asyncio.sleep(1.2)  # The offers' own lifetime: a longer wait does no harm.
+        await until(lambda: has_expired_an_offer(cluster))
         proxy.flow()
         assert {status.state for status in await gang} == {State.FINISHED}
     assert sorted((tmp_path / "ran").read_text().split()) == ["0", "1"]
