@@ -1,12 +1,16 @@
 import json
 import subprocess
+import sys
 
 import pytest
 
+from offerd.cli.simulate import simulate
+from offerd.errors import Invalid
 from tests.live import OFFERD, PATIENCE_SECONDS, ROOT
 
 DRF = ROOT / "examples" / "scenarios" / "drf.toml"
 NODES, PODS = (ROOT / "tests" / "sim" / "data" / name for name in ("nodes.csv", "pods.csv"))
+SWF = NODES.with_name("jobs.swf")
 
 
 def offerd(*arguments):
@@ -17,7 +21,7 @@ def offerd(*arguments):
 def test_simulate_prints_the_fixed_json():
     result = offerd("simulate", DRF, "--json")
     document = json.loads(result.stdout)
-    counts = {"running": 3, "finished": 0, "pending": 97}
+    counts = {"running": 3, "finished": 0, "killed": 0, "pending": 97}
     assert document["frameworks"]["A"] == counts | {"dominant_share": 2 / 3, "first_start": 0}
     assert (document["agents"]["host"]["tasks"], result.stderr) == (5, "")
 
@@ -36,6 +40,26 @@ def test_replay_prints_json_and_keeps_its_progress_bar_apart():
     figures = {"wait_mean_s": 24.5, "wait_p99_s": 98, "utilization": 0.85}
     assert json.loads(result.stdout).items() >= (counts | figures).items()
     assert "4/4" in result.stderr
+
+
+def test_an_swf_replay_prints_json_and_writes_its_report(tmp_path):
+    result = offerd("replay", "swf", SWF, "--json", "--report", page := tmp_path / "report.html")
+    counts = {"jobs": 5, "finished": 4, "unplaceable": 1, "wait_mean_s": 60, "wait_p99_s": 150}
+    assert json.loads(result.stdout).items() >= counts.items()
+    assert "<tr><td>user-3<td>2<td>75<td>150<td>150" in page.read_text()
+
+
+def test_a_report_that_cannot_be_made_is_refused_before_the_run(tmp_path, monkeypatch):
+    scenario = tmp_path / "s.toml"
+    scenario.write_text("not even read")
+    with pytest.raises(Invalid, match="would overwrite the input"):
+        simulate(scenario, page=scenario)
+    with pytest.raises(Invalid, match=r"cannot write .*: No such file or directory"):
+        simulate(scenario, page=tmp_path / "absent" / "report.html")
+    monkeypatch.setitem(sys.modules, "matplotlib", None)
+    with pytest.raises(Invalid, match=r"pip install 'offerd\[report\]'"):
+        simulate(scenario, page=tmp_path / "report.html")
+    assert list(tmp_path.iterdir()) == [scenario]
 
 
 def test_replay_prints_a_table():

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -84,6 +86,15 @@ def test_every_task_runs_once_and_waits_only_while_it_fits_nowhere(batches):
                 if 0 <= now_ms - other.start_ms < other.batch.duration_ms:
                     free[other.agent] -= other.resources
             assert not any(each.contains(run.resources) for each in free.values())
+
+
+def test_the_ledger_catches_an_overdrawn_pool():
+    task = batch("cpus:1;seats:1")
+    pooled = Settings(pool=[{"name": "seats", "size": 1}])
+    ledger = Ledger(replace(workload([task], agents=2), settings=pooled))
+    ledger.started(Run(task, "a0", task.shape, 0))
+    with pytest.raises(Overbooked, match="seats is overbooked on a1"):
+        ledger.started(Run(task, "a1", task.shape, 0))
 
 
 def test_the_ledger_catches_an_overbooking():

@@ -4,21 +4,23 @@ import pytest
 
 from offerd.core.resources import parse_resources
 from offerd.errors import Invalid
-from offerd.schema import check_model, read_model
-from offerd.sim.scenario import Scenario
+from offerd.sim.scenario import check_scenario
 from offerd.sim.simulate import simulate
+from offerd.tomlfile import read_toml
 from tests.live import ROOT
 
 EXAMPLES = ROOT / "examples" / "scenarios"
 HOST = {"name": "a", "resources": "cpus:4;mem:4G"}
 WORK = {"name": "A", "task": "cpus:1;mem:1G", "count": 10}
+POOL = {"name": "seats", "size": 3}
+RACKS = [HOST | {"name": name, "attributes": {"rack": name[0]}} for name in ("x1", "x2", "y")]
 
 
 def scenario(agent=HOST, framework=WORK, **settings):
     """A table stands for a list of one."""
     tables = {"agent": agent, "framework": framework}
     lists = {key: each if isinstance(each, list) else [each] for key, each in tables.items()}
-    return check_model(Scenario, lists | settings, "s.toml")
+    return check_scenario(lists | settings, "s.toml")
 
 
 def run(**document):
@@ -26,7 +28,7 @@ def run(**document):
 
 
 def example(name):
-    return simulate(read_model(Scenario, EXAMPLES / name).workload())
+    return simulate(check_scenario(read_toml(EXAMPLES / name), "example").workload())
 
 
 def running(outcome):
@@ -130,6 +132,83 @@ def test_ports_and_reservations_limit_tasks():
     assert running(run(agent=agent, framework=work | {"role": "eng/ml"})) == {"A": 3}
 
 
+def test_agents_are_held_for_a_gang_that_small_tasks_would_starve():
+    solver = example("gangs.toml").frameworks["solver"]
+    assert (solver.first_start, solver.finished) == (180, 3)
+
+
+def test_limits_pools_and_racks_bind_together():
+    outcome = example("quota.toml")
+    assert running(outcome) == {"sweep": 12, "simulations": 3, "web": 2}
+    assert outcome.agents["west"].booked["ports"] == 1
+    assert outcome.frameworks["simulations"].dominant_share == 1
+
+
+@pytest.mark.parametrize(("gang", "started"), [(False, 8), (True, 0), (1, 8), (5, 5)])
+def test_a_gang_starts_whole_or_not_at_all(gang, started):
+    assert running(run(agent=HOST | {"count": 2}, framework=WORK | {"gang": gang})) == {
+        "A": started
+    }
+
+
+@pytest.mark.parametrize(
+    ("change", "finished", "killed", "end_s"),
+    [
+        ({"time_limit": 10, "duration": 10}, 10, 0, 30),
+        ({"time_limit": 10, "duration": 11, "gang": 2}, 0, 10, 30),
+        ({"role": "lab"}, 0, 10, 15),
+    ],
+)
+def test_a_time_limit_kills_what_outlasts_it(change, finished, killed, end_s):
+    outcome = run(framework=WORK | change, role=[{"name": "lab", "time_limit": 5}])
+    work = outcome.frameworks["A"]
+    assert (work.finished, work.killed, work.pending, outcome.end_s) == (finished, killed, 0, end_s)
+
+
+@pytest.mark.parametrize(
+    ("rules", "in_x", "in_y"),
+    [
+        ({"require": "rack=y", "count": 6}, 0, 4),
+        ({"prefer": ["rack=y"], "count": 6}, 2, 4),
+        ({"avoid": "rack=y", "count": 9}, 8, 1),
+        ({"max_per": {"rack": 1}}, 1, 1),
+        ({"spread": "rack", "count": 6}, 3, 3),
+    ],
+)
+def test_rules_steer_tasks(rules, in_x, in_y):
+    placed = tasks(run(agent=RACKS, framework=WORK | rules))
+    assert (placed["x1"] + placed["x2"], placed["y"]) == (in_x, in_y)
+
+
+@pytest.mark.parametrize(("mem_read", "quiet"), [(1, "b"), (9, "a")])
+def test_a_request_can_choose_the_host_with_least_interference(mem_read, quiet):
+    figures = {"ipc": 1, "mem_read": 5, "mem_write": 1}
+    agents = [
+        HOST | {"contention": figures},
+        HOST | {"name": "b", "contention": figures | {"mem_read": mem_read}},
+    ]
+    outcome = run(agent=agents, framework=WORK | {"count": 3, "scorer": "interference"})
+    assert tasks(outcome)[quiet] == 3
+
+
+def test_gpus_in_outside_use_are_withheld():
+    agent = HOST | {"resources": "cpus:4;gpus:4", "load": {"gpus": 1}}
+    outcome = run(agent=agent, framework=WORK | {"task": "cpus:1;gpus:1"})
+    assert (running(outcome), outcome.waiting[0].explanation.rejected) == ({"A": 3}, {"gpu": 1})
+
+
+def test_a_guarantee_is_kept_free_for_a_late_role():
+    late = WORK | {"name": "B", "role": "web", "start": 100}
+    outcome = run(framework=[WORK, late], role=[{"name": "web", "guarantee": "cpus:3"}])
+    assert running(outcome) == {"A": 1, "B": 3}
+
+
+def test_a_resource_can_be_left_out_of_shares():
+    work = WORK | {"task": "cpus:1;seats:3"}
+    outcome = run(framework=work, pool=[POOL], exclude_from_shares=["seats"])
+    assert outcome.frameworks["A"].dominant_share == 1 / 4
+
+
 @pytest.mark.parametrize("written", [{"rack": 1}, {"rack": "1"}, "rack:1"])
 def test_attributes_are_text(written):
     (agent,) = scenario(agent=HOST | {"attributes": written}).workload().agents
@@ -142,12 +221,12 @@ def test_attributes_are_text(written):
 def test_a_file_saved_on_windows_reads_the_same(tmp_path):
     saved = tmp_path / "drf.toml"
     saved.write_text((EXAMPLES / "drf.toml").read_text(), encoding="utf-8-sig", newline="\r\n")
-    assert simulate(read_model(Scenario, saved).workload()) == example("drf.toml")
+    assert example(saved) == example("drf.toml")
 
 
 def test_the_manuals_scenario_runs():
     text = (ROOT / "docs" / "simulator.md").read_text().split("```toml")[1].split("```")[0]
-    outcome = simulate(check_model(Scenario, tomllib.loads(text), "manual").workload())
+    outcome = simulate(check_scenario(tomllib.loads(text), "manual").workload())
     assert outcome.frameworks["A"].finished > 0
 
 
@@ -169,7 +248,23 @@ def test_the_manuals_scenario_runs():
         ({"framework": WORK | {"task": "cpus:0"}}, "framework[1].task: a task must ask"),
         ({"framework": WORK | {"name": "\x1b[2J"}}, "has a control character"),
         ({"framework": WORK | {"weight": 0}}, "weight: it must be at least 0.001, not 0"),
-        ({"framework": WORK | {"gang": True}}, "framework[1].gang: gangs are not supported"),
+        ({"framework": WORK | {"gang": "yes"}}, "framework[1].gang: it must be true, false or"),
+        ({"framework": WORK | {"gang": 4}}, "count of 10 is no whole number of gangs of 4"),
+        ({"framework": WORK | {"gang": True, "count": 5000}}, "framework[1]: a gang has at most"),
+        ({"framework": WORK | {"require": "rack=~r"}}, "framework[1].require: "),
+        ({"framework": WORK | {"max_per": {"rack": 0}}}, "per rack must be at least 1"),
+        ({"framework": WORK | {"scorer": "pak"}}, "did you mean 'pack'?"),
+        ({"agent": HOST | {"load": {"gpus": 1}}}, "but no gpus"),
+        ({"role": [{"name": "a", "guarantee": "cpus:2", "limit": "cpus:1"}]}, "over its limit"),
+        (
+            {
+                "role": [{"name": "lab", "max_time_limit": 5}],
+                "framework": WORK | {"role": "lab", "time_limit": 6},
+            },
+            "framework[1]: a time limit of 6",
+        ),
+        ({"pool": [POOL], "framework": WORK | {"task": "seats:1"}}, "from shared pools alone"),
+        ({"pool": [POOL], "agent": HOST | {"resources": "seats:1"}}, "seats is a shared pool"),
         ({"framework": WORK | {"count": 10**9, "duration": 1}}, "sooner with `until`"),
         ({"framework": WORK | {"count": 10**9, "duration": 0}, "until": 1}, "could start"),
         (

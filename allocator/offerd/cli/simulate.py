@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -11,10 +13,13 @@ import typer
 from offerd.cli.options import JsonFlag
 from offerd.cli.table import print_table
 from offerd.cli.text import amounts, duration, plural, print_json, printable
+from offerd.errors import Invalid
 
 if TYPE_CHECKING:
+    from offerd.sim.engine import Observer
     from offerd.sim.replay import Jobs, Report, Trace
     from offerd.sim.simulate import Outcome, Waiting
+    from offerd.sim.workload import Workload
 
 MOST_ROWS = 20
 MOST_NAMES = 3
@@ -30,21 +35,27 @@ SpeedupFlag = Annotated[
 ScorerFlag = Annotated[
     str, typer.Option(metavar="NAME", help="safe-balance, safe-overload, spread or pack.")
 ]
+ReportFlag = Annotated[
+    Path | None,
+    typer.Option("--report", metavar="FILE", help="Also write an HTML page with plots."),
+]
 
 
 @commands.command(rich_help_panel="Simulation")
 def simulate(
-    scenario: Annotated[Path, typer.Argument(metavar="SCENARIO.toml")], as_json: JsonFlag = False
+    scenario: Annotated[Path, typer.Argument(metavar="SCENARIO.toml")],
+    page: ReportFlag = None,
+    as_json: JsonFlag = False,
 ) -> None:
     """Run a scenario through the allocator, on a virtual clock."""
-    from offerd.schema import read_model
-    from offerd.sim.progress import progress_bar
-    from offerd.sim.scenario import Scenario
+    from offerd.sim.scenario import check_scenario
     from offerd.sim.simulate import simulate
+    from offerd.tomlfile import read_toml
 
-    workload = read_model(Scenario, scenario).workload()
-    with progress_bar(None) as bar:
-        outcome = simulate(workload, [bar])
+    _check_page(page, scenario)
+    workload = check_scenario(read_toml(scenario), str(scenario)).workload()
+    with _observers(workload, None, page, scenario.name) as observers:
+        outcome = simulate(workload, observers)
     (print_json if as_json else _print_outcome)(outcome)
 
 
@@ -54,6 +65,7 @@ def openb(
     pods: Annotated[Path, typer.Argument(metavar="PODS", help="CSV, plain or gzipped.")],
     speedup: SpeedupFlag = 1,
     scorer: ScorerFlag = "safe-balance",
+    page: ReportFlag = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Replay Alibaba's GPU cluster trace, with a framework for each class of service."""
@@ -61,27 +73,94 @@ def openb(
     from offerd.schema import check_model
     from offerd.sim.traces.openb import read_openb
 
+    _check_page(page, nodes, pods)
     settings = check_model(Settings, {"scorer": scorer}, "replay")
-    _replay(read_openb(nodes, pods, settings), speedup, as_json)
+    _replay(read_openb(nodes, pods, settings), speedup, page, pods.name, as_json)
 
 
-def _replay(trace: Trace, speedup: float, as_json: bool) -> None:
-    from offerd.sim.progress import progress_bar
+@replay.command()
+def swf(
+    log: Annotated[Path, typer.Argument(metavar="LOG", help="Plain or gzipped.")],
+    speedup: SpeedupFlag = 1,
+    processors: Annotated[
+        int | None, typer.Option(metavar="N", help="The machine's size. Default: the log's.")
+    ] = None,
+    page: ReportFlag = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Replay a log in the Standard Workload Format, with a gang for each job."""
+    from offerd.core.settings import Settings
+    from offerd.sim.traces.swf import read_swf
+
+    _check_page(page, log)
+    _replay(read_swf(log, Settings(), processors), speedup, page, log.name, as_json)
+
+
+def _replay(trace: Trace, speedup: float, page: Path | None, name: str, as_json: bool) -> None:
     from offerd.sim.replay import Replay
 
     prepared = Replay(trace, speedup)
-    with progress_bar(sum(batch.count for batch in prepared.workload.batches)) as bar:
-        report = prepared.run([bar])
+    tasks = sum(batch.count for batch in prepared.workload.batches)
+    title = name if speedup == 1 else f"{name}, with a speedup of {speedup:g}"
+    with _observers(prepared.workload, tasks, page, title) as observers:
+        report = prepared.run(observers)
     (print_json if as_json else _print_report)(report)
+
+
+def _check_page(page: Path | None, *inputs: Path) -> None:
+    """A run may be long, so find out first whether its report can be made."""
+    if page is None:
+        return
+    if not find_spec("matplotlib"):
+        raise Invalid("--report needs Matplotlib: pip install 'offerd[report]'")
+    with _writing(page):
+        if not page.exists():
+            page.touch()
+            page.unlink()
+        elif any(each.exists() and each.samefile(page) for each in inputs):
+            raise Invalid(f"--report would overwrite the input, {page}")
+        else:
+            page.open("a").close()
+
+
+@contextmanager
+def _writing(page: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise Invalid(f"cannot write {page}: {error.strerror}") from None
+
+
+@contextmanager
+def _observers(
+    workload: Workload, tasks: int | None, page: Path | None, title: str
+) -> Iterator[list[Observer]]:
+    """Show a run's progress, and write its page once it is over."""
+    from offerd.daemon import tune_garbage_collector
+    from offerd.sim.progress import progress_bar
+    from offerd.sim.timeline import Timeline
+
+    tune_garbage_collector()
+    timeline = Timeline(workload) if page else None
+    with progress_bar(tasks) as bar:
+        yield [bar, timeline] if timeline else [bar]
+    if page and timeline:
+        from offerd.sim.report.page import render_page
+
+        text = render_page(title, timeline)
+        with _writing(page):
+            page.write_text(text, encoding="utf-8")
 
 
 def _print_outcome(outcome: Outcome) -> None:
     typer.echo(f"After {_seconds(outcome.end_s)}:")
+    any_killed = any(each.killed for each in outcome.frameworks.values())
     frameworks: list[Row] = [
         {
             "FRAMEWORK": name,
             "RUNNING": f"{each.running:,}",
             "FINISHED": f"{each.finished:,}",
+            **({"KILLED": f"{each.killed:,}"} if any_killed else {}),
             "PENDING": f"{each.pending:,}",
             "SHARE": f"{each.dominant_share:.1%}",
             "FIRST START": None if each.first_start is None else _seconds(each.first_start),
@@ -107,6 +186,8 @@ def _reasons(waiting: Waiting) -> Iterator[str]:
     explanation, names = waiting.explanation, waiting.frameworks
     verb = "waits" if len(names) == 1 else "wait"
     yield f"{_some(names, len(names))} {verb} for {waiting.task}: {explanation.summary}"
+    for bound in explanation.bounds:
+        yield f"{bound.name}: {bound.message}"
     for rejection in explanation.rejections:
         for detail in rejection.details:
             agents = _some(detail.examples, detail.agents)
@@ -124,9 +205,8 @@ def _print_report(report: Report) -> None:
         f"over {_seconds(report.span_s)}; utilization {report.utilization:.2%}."
     )
     peak_share = max(use.peak for use in report.resources.values())
-    rows = [
-        _jobs_row(name, each, each.peak_dominant_share) for name, each in report.frameworks.items()
-    ]
+    busiest = sorted(report.frameworks.items(), key=lambda item: -item[1].jobs)
+    rows = [_jobs_row(name, each, each.peak_dominant_share) for name, each in busiest]
     _print_rows([_jobs_row("(all)", report, peak_share), *rows])
     _print_rows(
         [

@@ -13,12 +13,12 @@ from offerd.core.allocator import Allocator
 from offerd.core.books.records import Task
 from offerd.core.effects import Launch, SendOffers
 from offerd.core.settings import Settings
-from offerd.core.status import Status, TaskState
+from offerd.core.status import Reason, Status, TaskState
 from offerd.sim.framework import SimulatedFramework
 from offerd.sim.workload import Run, Workload
 
 _NEVER_MS = 2**62
-_RUNNING = Status(TaskState.RUNNING)
+_KILLED = Status(TaskState.KILLED, None, Reason.TIME_LIMIT)
 _FINISHED = Status(TaskState.FINISHED, exit_code=0)
 
 
@@ -32,8 +32,9 @@ class Observer(Protocol):
 
 class Simulation:
     def __init__(self, workload: Workload, observers: Sequence[Observer]) -> None:
-        self.core = Allocator(_with_lasting_reports(workload.settings), Random(0))
+        self.core = Allocator(_for_simulation(workload.settings), Random(0))
         self.now_ms = 0
+        self.end_ms = 0  # `until_ms`, or else the last arrival, start or end so far.
         self._workload = workload
         self._observers = observers
         self._frameworks = {
@@ -52,13 +53,13 @@ class Simulation:
             self.now_ms = next_ms
             self._play_instant()
         if until_ms is not None:
-            self.now_ms = until_ms
+            self.end_ms = until_ms
 
     def _register(self) -> None:
         for agent in self._workload.agents:
             self._send(events.AgentRegistered(agent))
-        for agent_id, summaries in self._workload.outside_load.items():
-            self._send(events.LoadReported(agent_id, summaries))
+        for report in self._workload.outside_load:
+            self._send(report)
         for framework in self._workload.frameworks:
             self._send(events.FrameworkSubscribed(framework))
 
@@ -77,6 +78,7 @@ class Simulation:
         while self._arrivals and self._arrivals[0].arrival_ms <= self.now_ms:
             batch = self._arrivals.popleft()
             self._frameworks[batch.framework].submit(batch)
+            self.end_ms = self.now_ms
         while self._settle():
             pass
 
@@ -94,17 +96,21 @@ class Simulation:
 
     def _start(self, task: Task) -> None:
         batch = self._frameworks[task.framework_id].accepted.pop(task.name)
-        run = Run(batch, task.agent_id, task.resources, self.now_ms)
-        self._send(events.LaunchUpdated(task.agent_id, task.id, _RUNNING))
-        if batch.duration_ms is not None:
-            end_ms = self.now_ms + batch.duration_ms
+        end_ms = None if batch.duration_ms is None else self.now_ms + batch.duration_ms
+        killed = task.deadline_ms is not None and (end_ms is None or end_ms > task.deadline_ms)
+        end_ms = task.deadline_ms if killed else end_ms
+        run = Run(batch, task.agent_id, task.resources, self.now_ms, end_ms, killed, task.rank)
+        if end_ms is not None:
             heappush(self._endings, (end_ms, next(self._serials), task, run))
+        self.end_ms = self.now_ms
         for observer in self._observers:
             observer.started(run)
 
     def _end(self, task: Task, run: Run) -> None:
-        self._send(events.LaunchUpdated(task.agent_id, task.id, _FINISHED))
+        status = _KILLED if run.killed else _FINISHED
+        self._send(events.LaunchUpdated(task.agent_id, task.id, status))
         self._send(events.Acknowledged(task.framework_id, [task.name]))
+        self.end_ms = self.now_ms
         for observer in self._observers:
             observer.ended(run)
 
@@ -112,7 +118,7 @@ class Simulation:
         self.core.handle(event, self.now_ms)
 
 
-def _with_lasting_reports(settings: Settings) -> Settings:
-    """Outside load is constant, so one report that never goes stale stands for all of them."""
+def _for_simulation(settings: Settings) -> Settings:
+    """Outside load is constant, so one report stands for all. Nobody looks up past tasks."""
     gate = settings.gate.model_copy(update={"stale_after_ms": _NEVER_MS})
-    return settings.model_copy(update={"gate": gate})
+    return settings.model_copy(update={"gate": gate, "keep_tasks": 1})

@@ -10,17 +10,20 @@ from offerd.core.command import Command
 from offerd.core.events import Accepted, Event, RequestSet, TaskSpec
 from offerd.core.handlers.requests import MAX_REQUESTS
 from offerd.core.resources import Resources
+from offerd.core.rules import Rules
 from offerd.sim.workload import Batch
 
 _NEVER_RUN = Command(("true",))
 
+_Kind = tuple[Resources, Rules]
+
 
 @dataclass(slots=True)
 class _Queue:
-    """The batches of one shape, first in first out, behind one request."""
+    """The batches of one kind, first in first out, behind one request."""
 
     request: str
-    shape: Resources
+    kind: _Kind
     total: int = 0
     batches: deque[Batch] = field(default_factory=deque)
     taken_from_first: int = 0
@@ -40,38 +43,44 @@ class SimulatedFramework:
         self._name = name
         self._send = send
         self._serials = count()
-        self._declared: dict[Resources, _Queue] = {}
-        self._held_back: OrderedDict[Resources, _Queue] = OrderedDict()  # Past `MAX_REQUESTS`.
+        self._declared: dict[_Kind, _Queue] = {}
+        self._held_back: OrderedDict[_Kind, _Queue] = OrderedDict()  # Past `MAX_REQUESTS`.
 
     def submit(self, batch: Batch) -> None:
-        shape = batch.shape
+        kind = batch.shape, batch.rules
         queues = self._declared
-        if shape not in queues and len(queues) == MAX_REQUESTS:
+        if kind not in queues and len(queues) == MAX_REQUESTS:
             queues = self._held_back
-        if shape not in queues:
-            queues[shape] = _Queue(str(next(self._serials)), shape)
-        queue = queues[shape]
+        if kind not in queues:
+            queues[kind] = _Queue(str(next(self._serials)), kind)
+        queue = queues[kind]
         queue.batches.append(batch)
         queue.total += batch.count
         if queues is self._declared:
             self._declare(queue, queue.total)
 
     def accept(self, offer: Offer) -> None:
+        """A gang's offers are all accepted with its first."""
+        together = offer.gang or [offer]
+        if offer is not together[0]:
+            return
         assert offer.request
-        queue = self._declared[offer.request.shape]
-        names = [str(next(self._serials)) for _ in range(offer.task_count)]
+        queue = self._declared[offer.request.shape, offer.request.rules]
+        names = [str(next(self._serials)) for each in together for _ in range(each.task_count)]
         self.accepted.update((name, queue.take()) for name in names)
-        self._send(Accepted(self._name, [offer.id], [TaskSpec(name, _NEVER_RUN) for name in names]))
+        tasks = [TaskSpec(name, _NEVER_RUN) for name in names]
+        self._send(Accepted(self._name, [each.id for each in together], tasks))
         if not queue.batches:
             self._retire(queue)
 
     def _retire(self, queue: _Queue) -> None:
-        """Cancel a request that is met, so that the shape's next task joins the back."""
-        self._declare(self._declared.pop(queue.shape), 0)
+        """Cancel a request that is met, so that the next task of its kind joins the back."""
+        self._declare(self._declared.pop(queue.kind), 0)
         if self._held_back:
-            shape, successor = self._held_back.popitem(last=False)
-            self._declared[shape] = successor
+            kind, successor = self._held_back.popitem(last=False)
+            self._declared[kind] = successor
             self._declare(successor, successor.total)
 
     def _declare(self, queue: _Queue, total: int) -> None:
-        self._send(RequestSet(self._name, queue.request, queue.shape, total))
+        shape, rules = queue.kind
+        self._send(RequestSet(self._name, queue.request, shape, total, rules=rules))

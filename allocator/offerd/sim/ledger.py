@@ -3,12 +3,14 @@
 from collections import Counter
 from dataclasses import dataclass, field
 
+from offerd.core.books.pools import Pools
+from offerd.core.constraints import HOST
 from offerd.core.resources import Quantities
 from offerd.sim.workload import Run, Workload
 
 
 class Overbooked(AssertionError):
-    """The core launched more on an agent than it has. This is a bug."""
+    """The core launched more on an agent or a pool than it has. This is a bug."""
 
 
 @dataclass(slots=True)
@@ -17,6 +19,7 @@ class Account:
 
     running: int = 0
     finished: int = 0
+    killed: int = 0
     first_start_ms: int | None = None
     held: Counter[str] = field(default_factory=Counter)
     peak: Counter[str] = field(default_factory=Counter)
@@ -26,13 +29,16 @@ class Account:
         if self.first_start_ms is None:
             self.first_start_ms = run.start_ms
         for name, milli in run.resources.counts.items():
-            self.held[name] += milli
-            self.peak[name] = max(self.peak[name], self.held[name])
+            held = self.held[name] = self.held[name] + milli
+            if held > self.peak[name]:
+                self.peak[name] = held
 
     def end(self, run: Run) -> None:
         self.running -= 1
-        self.finished += 1
-        self.held.subtract(run.resources.counts)
+        self.finished += not run.killed
+        self.killed += run.killed
+        for name, milli in run.resources.counts.items():
+            self.held[name] -= milli
 
 
 class Ledger:
@@ -41,29 +47,46 @@ class Ledger:
         self.agents = {info.id: Account() for info in workload.agents}
         self.frameworks = {info.id: Account() for info in workload.frameworks}
         self.waits_ms: dict[str, Counter[int]] = {name: Counter() for name in self.frameworks}
-        self.work_milli_ms: Counter[str] = Counter()  # Of the tasks that finished.
-        self.totals: Counter[str] = Counter()
+        self.finished_jobs: Counter[str] = Counter()  # By framework. A gang is one.
+        self.work_milli_ms: Counter[str] = Counter()  # Of the tasks that ended.
+        pools = Pools(workload.settings.pools)
+        self.totals = Counter({name: milli for name, milli in pools.totals.items() if milli})
         for info in workload.agents:
             self.totals.update(info.resources.quantities)
+        self._shared = self.totals.keys() - workload.settings.exclude_from_shares
         self._capacities = {info.id: info.resources.counts for info in workload.agents}
+        self._pools = {
+            info.id: pools.behind({HOST: info.name, **info.attributes}.get)
+            for info in workload.agents
+        }
 
     def started(self, run: Run) -> None:
         for account in self._accounts(run):
             account.start(run)
-        self.waits_ms[run.batch.framework][run.start_ms - run.batch.arrival_ms] += 1
-        for name, milli in self.agents[run.agent].held.items():
-            if milli > self._capacities[run.agent].get(name, 0):
+        if not run.rank:
+            self.waits_ms[run.batch.framework][run.start_ms - run.batch.arrival_ms] += 1
+        for name, milli in run.resources.counts.items():
+            if pool := self._pools[run.agent].get(name):
+                pool.used += milli
+                left = pool.size - pool.used
+            else:
+                left = self._capacities[run.agent].get(name, 0) - self.agents[run.agent].held[name]
+            if left < 0:
                 raise Overbooked(f"{name} is overbooked on {run.agent} at {run.start_ms} ms")
 
     def ended(self, run: Run) -> None:
+        assert run.end_ms is not None
         for account in self._accounts(run):
             account.end(run)
+        if not run.rank and not run.killed:
+            self.finished_jobs[run.batch.framework] += 1
         for name, milli in run.resources.quantities.items():
-            self.work_milli_ms[name] += milli * (run.batch.duration_ms or 0)
+            self.work_milli_ms[name] += milli * (run.end_ms - run.start_ms)
+            if pool := self._pools[run.agent].get(name):
+                pool.used -= milli
 
     def dominant_share(self, amounts: Quantities) -> float:
-        shares = (amounts.get(name, 0) / total for name, total in self.totals.items())
-        return max(shares, default=0.0)
+        return max((amounts.get(name, 0) / self.totals[name] for name in self._shared), default=0.0)
 
     def _accounts(self, run: Run) -> tuple[Account, ...]:
         return self.cluster, self.agents[run.agent], self.frameworks[run.batch.framework]

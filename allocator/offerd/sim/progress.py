@@ -14,10 +14,11 @@ from offerd.sim.workload import Run
 
 @dataclass(frozen=True, slots=True)
 class _StartCounter:
-    advance: Callable[[], None]
+    advance: Callable[[int], None]
 
     def started(self, run: Run) -> None:
-        self.advance()
+        if not run.rank:
+            self.advance(run.batch.rules.gang or 1)
 
     def ended(self, run: Run) -> None:
         pass

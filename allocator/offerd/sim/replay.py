@@ -10,8 +10,8 @@ import numpy as np
 from offerd.core.resources import Resources
 from offerd.errors import Invalid
 from offerd.sim.engine import Observer, Simulation
-from offerd.sim.ledger import Account, Ledger
-from offerd.sim.workload import Batch, Workload
+from offerd.sim.ledger import Ledger
+from offerd.sim.workload import Batch, Workload, times_in
 
 LEAST_SPEEDUP, MOST_SPEEDUP = 1e-3, 1e12
 
@@ -74,15 +74,18 @@ class Replay:
         ledger = Ledger(self.workload)
         simulation = Simulation(self.workload, [ledger, *observers])
         simulation.run()
-        return self._report(ledger, simulation.now_ms)
+        return self._report(ledger, simulation.end_ms)
 
     def _report(self, ledger: Ledger, span_ms: int) -> Report:
         trace = self._trace
         jobs = Counter(batch.framework for batch in trace.workload.batches)
         unplaceable = jobs - Counter(batch.framework for batch in self.workload.batches)
+        finished = ledger.finished_jobs
         frameworks = {
             name: FrameworkJobs(
-                **asdict(_jobs(jobs[name], unplaceable[name], account, ledger.waits_ms[name])),
+                **asdict(
+                    _jobs(jobs[name], unplaceable[name], finished[name], ledger.waits_ms[name])
+                ),
                 peak_dominant_share=ledger.dominant_share(account.peak),
             )
             for name, account in ledger.frameworks.items()
@@ -96,7 +99,7 @@ class Replay:
         }
         waits_ms = Counter(ms for each in ledger.waits_ms.values() for ms in each.elements())
         return Report(
-            **asdict(_jobs(jobs.total(), unplaceable.total(), ledger.cluster, waits_ms)),
+            **asdict(_jobs(jobs.total(), unplaceable.total(), finished.total(), waits_ms)),
             utilization=max(use.mean for use in resources.values()),
             span_s=span_ms / 1000,
             agents=len(ledger.agents),
@@ -109,13 +112,13 @@ class Replay:
 
 
 def _placeable(workload: Workload) -> list[Batch]:
-    kinds = {agent.resources for agent in workload.agents}
+    kinds = Counter(agent.resources for agent in workload.agents)
 
     @cache
-    def fits(shape: Resources) -> bool:
-        return any(kind.contains(shape) for kind in kinds)
+    def room(shape: Resources) -> int:
+        return sum(agents * times_in(kind, shape) for kind, agents in kinds.items())
 
-    return [batch for batch in workload.batches if fits(batch.shape)]
+    return [batch for batch in workload.batches if room(batch.shape) >= (batch.rules.gang or 1)]
 
 
 def _compress(batches: Sequence[Batch], speedup: float) -> list[Batch]:
@@ -127,11 +130,11 @@ def _compress(batches: Sequence[Batch], speedup: float) -> list[Batch]:
     ]
 
 
-def _jobs(jobs: int, unplaceable: int, account: Account, waits_ms: Counter[int]) -> Jobs:
+def _jobs(jobs: int, unplaceable: int, finished: int, waits_ms: Counter[int]) -> Jobs:
     seconds = np.array(sorted(waits_ms.elements()) or [0]) / 1000
     return Jobs(
         jobs=jobs,
-        finished=account.finished,
+        finished=finished,
         unplaceable=unplaceable,
         waited=waits_ms.total() - waits_ms[0],
         wait_mean_s=float(seconds.mean()),

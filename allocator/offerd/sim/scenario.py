@@ -2,17 +2,19 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from functools import partial
-from typing import Annotated, Self
+from typing import Annotated, Any, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator, model_validator
 
 from offerd.core.books.records import AgentInfo, FrameworkInfo
-from offerd.core.fields import Duration, Model, ResourceText, RoleName, Weight
-from offerd.core.gate.load import Summary
+from offerd.core.events import LoadReported
+from offerd.core.fields import Constraints, Duration, Model, Period, ResourceText, RoleName, Weight
+from offerd.core.gate.load import Contention, Summary
 from offerd.core.handlers.requests import MAX_TOTAL
 from offerd.core.names import DEFAULT_ROLE, check_name
+from offerd.core.policy.roles import Roles, check_roles
 from offerd.core.resources import (
     MILLI,
     Resources,
@@ -21,9 +23,11 @@ from offerd.core.resources import (
     parse_scalar,
     to_milli,
 )
+from offerd.core.rules import Rules, ScorerName
 from offerd.core.settings import Settings
 from offerd.errors import Invalid
-from offerd.sim.workload import MAX_AGENTS, MAX_FRAMEWORKS, Batch, Workload
+from offerd.schema import check_model
+from offerd.sim.workload import MAX_AGENTS, MAX_FRAMEWORKS, Batch, Workload, times_in
 
 # What one framework may be able to do. More would take gigabytes, or hours.
 MAX_RUNNING = 1_000_000
@@ -36,6 +40,16 @@ def _mib(value: object) -> object:
 
 def _attributes(value: object) -> object:
     return parse_attributes(value) if isinstance(value, str) else value
+
+
+def _listed(value: object) -> object:
+    return [value] if isinstance(value, str) else value
+
+
+def _gang(value: object) -> int:
+    if not isinstance(value, int) or value < 0:
+        raise Invalid(f"it must be true, false or the number of tasks in a gang, not {value!r}")
+    return value
 
 
 Name = Annotated[
@@ -58,6 +72,14 @@ class MemoryLoad(Model):
 class OutsideLoad(Model):
     cpus: CpuLoad | None = None
     mem: MemoryLoad | None = None
+    gpus: int = Field(default=0, ge=0)  # How many are in use.
+
+
+class ContentionFigures(Model):
+    ipc: Amount
+    mem_read: Amount
+    mem_write: Amount
+    idle: Amount | None = None
 
 
 class AgentGroup(Model):
@@ -66,6 +88,7 @@ class AgentGroup(Model):
     resources: ResourceText
     attributes: Annotated[dict[Name, Name], BeforeValidator(_attributes)] = Field(default={})
     load: OutsideLoad = OutsideLoad()
+    contention: ContentionFigures | None = None
 
     @model_validator(mode="after")
     def _check_resources(self) -> Self:
@@ -74,6 +97,8 @@ class AgentGroup(Model):
         for name, load in self.load:
             if load and name not in self.resources.quantities:
                 raise Invalid(f"it has a load for {name}, but no {name} among its resources")
+        if self.load.gpus * MILLI > self.resources.quantities.get("gpus", 0):
+            raise Invalid(f"its load has {self.load.gpus} gpus in use, which is more than it has")
         return self
 
     @property
@@ -87,18 +112,17 @@ class AgentGroup(Model):
         return [f"{self.name}-{number}" for number in range(1, self.count + 1)]
 
     @property
-    def summaries(self) -> dict[str, Summary]:
+    def reports(self) -> list[LoadReported]:
         """The core charges tasks at their requests, so a report need hold only the rest."""
-        return {
+        summaries = {
             name: Summary(self.resources.quantities[name] / MILLI, load.mean, load.std, load.mean)
-            for name, load in self.load
+            for name, load in (("cpus", self.load.cpus), ("mem", self.load.mem))
             if load
         }
-
-    def room_for(self, shape: Resources) -> int:
-        """At most this many tasks fit on the whole group."""
-        has = self.resources.counts
-        return self.size * min(has.get(name, 0) // need for name, need in shape.counts.items())
+        contention = Contention(**dict(self.contention)) if self.contention else None
+        if not (summaries or contention or self.load.gpus):
+            return []
+        return [LoadReported(name, summaries, contention, self.load.gpus) for name in self.names]
 
 
 class FrameworkPlan(Model):
@@ -109,14 +133,33 @@ class FrameworkPlan(Model):
     count: int = Field(default=1, ge=0, le=MAX_TOTAL)
     start_ms: Duration = Field(default=0, alias="start")
     duration_ms: Duration | None = Field(default=None, alias="duration")
-    gang: bool = False
+    time_limit_ms: Period | None = Field(default=None, alias="time_limit")
+    gang: Annotated[int, PlainValidator(_gang)] = False  # True: the whole count.
+    require: Constraints = ()
+    prefer: Constraints = ()
+    avoid: Constraints = ()
+    max_per: dict[Name, int] = Field(default={})
+    spread: Annotated[tuple[Name, ...], BeforeValidator(_listed)] = ()
+    scorer: ScorerName | None = None
 
-    @field_validator("gang")
-    @classmethod
-    def _refuse_gangs(cls, gang: bool) -> bool:
-        if gang:
-            raise Invalid("gangs are not supported yet; with false, tasks start one by one")
-        return gang
+    @model_validator(mode="after")
+    def _check_gangs(self) -> Self:
+        if self.count % (size := self.rules.gang or 1):
+            raise Invalid(f"its count of {self.count} is no whole number of gangs of {size}")
+        return self
+
+    @property
+    def rules(self) -> Rules:
+        return Rules(
+            require=self.require,
+            prefer=self.prefer,
+            avoid=self.avoid,
+            max_per=tuple(sorted(self.max_per.items())),
+            spread=self.spread,
+            scorer=self.scorer or "",
+            gang=self.count if self.gang is True else int(self.gang),
+            time_limit_ms=self.time_limit_ms,
+        )
 
     @property
     def info(self) -> FrameworkInfo:
@@ -127,15 +170,16 @@ class FrameworkPlan(Model):
 
     @property
     def batch(self) -> Batch:
-        return Batch(self.name, self.task, self.count, self.start_ms, self.duration_ms)
+        return Batch(self.name, self.task, self.count, self.start_ms, self.duration_ms, self.rules)
 
-    def waves(self, until_ms: int | None) -> float:
+    def waves(self, until_ms: int | None, limit_ms: int | None) -> float:
         """How many of its tasks can run one after another."""
-        if self.duration_ms is None:
+        ends_ms = [ms for ms in (self.duration_ms, limit_ms) if ms is not None]
+        if not ends_ms:
             return 1
-        if until_ms is None or not self.duration_ms:
+        if until_ms is None or not min(ends_ms):
             return math.inf
-        return (until_ms - self.start_ms) // self.duration_ms + 1
+        return (until_ms - self.start_ms) // min(ends_ms) + 1
 
 
 class Scenario(Settings):
@@ -151,26 +195,27 @@ class Scenario(Settings):
         _check_limit("frameworks", len(self.frameworks), MAX_FRAMEWORKS)
         _check_names("agent", (name for group in self.agents for name in group.names))
         _check_names("framework", (plan.name for plan in self.frameworks))
-        for plan in self.frameworks:
-            if plan.count > MAX_RUNNING:
-                self._check_effort(plan)
+        for group in self.agents:
+            if own := self._pooled & group.resources.counts.keys():
+                raise Invalid(
+                    f"{min(own)} is a shared pool, so agent {group.name!r} cannot have it"
+                )
         return self
 
-    def _check_effort(self, plan: FrameworkPlan) -> None:
-        at_once = min(plan.count, sum(group.room_for(plan.task) for group in self.agents))
-        if at_once > MAX_RUNNING:
-            raise Invalid(
-                f"framework {plan.name!r} could run {at_once:,} tasks at once; the limit is "
-                f"{MAX_RUNNING:,}: lower its count, or make its task larger"
-            )
-        if (
-            at_once
-            and (most := min(plan.count, at_once * plan.waves(self.until_ms))) > MAX_LAUNCHES
-        ):
-            raise Invalid(
-                f"framework {plan.name!r} could start {most:,} tasks; the limit is "
-                f"{MAX_LAUNCHES:,}: lower its count, or end the run sooner with `until`"
-            )
+    @property
+    def _pooled(self) -> set[str]:
+        return {pool.provides for pool in self.pools}
+
+    def check_plan(self, plan: FrameworkPlan, roles: Roles) -> None:
+        roles.check_time_limit(plan.role, plan.time_limit_ms)
+        pooled = self._pooled
+        own = {name: milli for name, milli in plan.task.scalars.items() if name not in pooled}
+        if not own:
+            raise Invalid("its task comes from shared pools alone; ask for some of an agent too")
+        if plan.count > MAX_RUNNING:
+            room = sum(each.size * times_in(each.resources, Resources(own)) for each in self.agents)
+            waves = plan.waves(self.until_ms, roles.time_limit_ms(plan.role, plan.time_limit_ms))
+            _check_effort(plan.count, min(plan.count, room), waves)
 
     def workload(self) -> Workload:
         members = [(name, group) for group in self.agents for name in group.names]
@@ -182,8 +227,34 @@ class Scenario(Settings):
             ],
             frameworks=[plan.info for plan in self.frameworks],
             batches=[plan.batch for plan in self.frameworks if plan.count],
-            outside_load={name: load for name, group in members if (load := group.summaries)},
+            outside_load=[report for group in self.agents for report in group.reports],
             until_ms=self.until_ms,
+        )
+
+
+def check_scenario(document: Mapping[str, Any], source: str) -> Scenario:
+    """Refuse now, by file and key, all that the core would refuse in the middle of the run."""
+    scenario = check_model(Scenario, document, source)
+    check_roles(scenario, source)
+    roles = Roles(scenario.roles)
+    for number, plan in enumerate(scenario.frameworks, 1):
+        try:
+            scenario.check_plan(plan, roles)
+        except Invalid as error:
+            raise Invalid(f"{source}: framework[{number}]: {error}") from None
+    return scenario
+
+
+def _check_effort(count: int, at_once: int, waves: float) -> None:
+    if at_once > MAX_RUNNING:
+        raise Invalid(
+            f"it could run {at_once:,} tasks at once; the limit is {MAX_RUNNING:,}: "
+            "lower its count, or make its task larger"
+        )
+    if at_once and (most := min(count, at_once * waves)) > MAX_LAUNCHES:
+        raise Invalid(
+            f"it could start {most:,} tasks; the limit is {MAX_LAUNCHES:,}: "
+            "lower its count, or end the run sooner with `until`"
         )
 
 

@@ -1,7 +1,7 @@
 """Runs a scenario, and says where everything stands at its end."""
 
-from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
 
@@ -19,6 +19,7 @@ _MOST_EXPLAINED = 10  # An explanation visits every agent.
 class FrameworkOutcome:
     running: int
     finished: int
+    killed: int  # At their time limit.
     pending: int  # With those that arrive after the end.
     dominant_share: float
     first_start: float | None
@@ -33,7 +34,7 @@ class AgentOutcome:
 
 @dataclass(frozen=True, slots=True)
 class Waiting:
-    """Frameworks that wait with one task in one role, and so for one reason."""
+    """Frameworks that wait with one task, one role and like rules, and so for one reason."""
 
     frameworks: list[str]
     task: str
@@ -56,7 +57,7 @@ def simulate(workload: Workload, observers: Sequence[Observer] = ()) -> Outcome:
     for batch in workload.batches:
         wanted[batch.framework] += batch.count
     return Outcome(
-        end_s=simulation.now_ms / 1000,
+        end_s=simulation.end_ms / 1000,
         frameworks={
             name: _framework_outcome(ledger, account, wanted[name])
             for name, account in ledger.frameworks.items()
@@ -73,7 +74,8 @@ def _framework_outcome(ledger: Ledger, account: Account, wanted: int) -> Framewo
     return FrameworkOutcome(
         running=account.running,
         finished=account.finished,
-        pending=wanted - account.running - account.finished,
+        killed=account.killed,
+        pending=wanted - account.running - account.finished - account.killed,
         dominant_share=ledger.dominant_share(account.held),
         first_start=None if account.first_start_ms is None else account.first_start_ms / 1000,
     )
@@ -85,9 +87,12 @@ def _amounts(quantities: Quantities) -> dict[str, float]:
 
 def _waiting(simulation: Simulation) -> Iterator[Waiting]:
     state = simulation.core.state
-    askers = defaultdict(list)
+    alike: dict[Hashable, tuple[Ask, list[str]]] = {}
     for framework in state.frameworks.values():
         for request in framework.requests.values():
-            askers[Ask(request.shape, request.role)].append(framework.info.name)
-    for ask, names in askers.items():
-        yield Waiting(names, str(ask.shape), explain(state, ask))
+            ask = Ask.of(framework.seats[request.role], request)
+            key = ask.shape, ask.role, ask.rules
+            alike.setdefault(key, (ask, []))[1].append(framework.info.name)
+    for ask, names in alike.values():
+        size = f"{ask.rules.gang} x " if ask.rules.gang else ""
+        yield Waiting(names, f"{size}{ask.shape}", explain(state, ask))

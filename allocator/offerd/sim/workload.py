@@ -1,11 +1,12 @@
 """What a simulation runs, whether it comes from a scenario or from a trace."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 from offerd.core.books.records import AgentInfo, FrameworkInfo
-from offerd.core.gate.load import Summary
+from offerd.core.events import LoadReported
 from offerd.core.resources import Resources
+from offerd.core.rules import NO_RULES, Rules
 from offerd.core.settings import Settings
 
 MAX_AGENTS = 100_000
@@ -21,6 +22,7 @@ class Batch:
     count: int
     arrival_ms: int
     duration_ms: int | None  # None: they never end.
+    rules: Rules = NO_RULES
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,11 +33,11 @@ class Workload:
     agents: Sequence[AgentInfo]
     frameworks: Sequence[FrameworkInfo]
     batches: Sequence[Batch]  # In any order. Of two that arrive together, the first is older.
-    outside_load: Mapping[str, Mapping[str, Summary]] = field(default_factory=dict)  # By agent.
+    outside_load: Sequence[LoadReported] = ()
     until_ms: int | None = None  # None: until nothing changes.
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Run:
     """One task of a batch, once it has started."""
 
@@ -43,3 +45,12 @@ class Run:
     agent: str
     resources: Resources
     start_ms: int
+    end_ms: int | None = None  # None: it never ends.
+    killed: bool = False  # Its time limit ends it.
+    rank: int = 0  # In its gang. Waits and jobs are counted by rank zero.
+
+
+def times_in(resources: Resources, shape: Resources) -> int:
+    """At most this many tasks of `shape` fit in `resources`."""
+    has = resources.counts
+    return min(has.get(name, 0) // need for name, need in shape.counts.items())

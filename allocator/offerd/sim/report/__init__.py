@@ -1,0 +1,1 @@
+"""The HTML report of a run. It needs the `report` extra."""

@@ -1,0 +1,88 @@
+"""Replays an SWF log under offerd, first come first served and EASY backfill, and compares them."""
+
+import sys
+import time
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Annotated
+
+import numpy as np
+import typer
+
+from bench.baselines import Start, easy_backfill, first_come_first_served, schedule
+from bench.harness import PEERS
+from offerd.cli.table import print_table
+from offerd.core.settings import Settings
+from offerd.errors import Invalid
+from offerd.sim.engine import Simulation
+from offerd.sim.ledger import Ledger
+from offerd.sim.replay import Replay
+from offerd.sim.traces.swf import read_swf
+from offerd.sim.workload import Run, Workload
+
+NASA = PEERS.parent / "traces" / "swf" / "NASA-iPSC-1993-3.1-cln.swf.gz"
+
+
+class Starts(list[Start]):
+    def started(self, run: Run) -> None:
+        if not run.rank:
+            self.append(Start(run.batch, run.start_ms))
+
+    def ended(self, run: Run) -> None:
+        pass
+
+
+def under_offerd(workload: Workload) -> list[Start]:
+    starts = Starts()
+    Simulation(workload, [Ledger(workload), starts]).run()
+    return starts
+
+
+def offered_load(workload: Workload) -> float:
+    """The work that arrives, over what the machine could do from the first arrival to the last."""
+    work_ms = sum(job.count * job.duration_ms for job in workload.batches)
+    return work_ms / (len(workload.agents) * max(1, *(job.arrival_ms for job in workload.batches)))
+
+
+def main(
+    log: Annotated[Path, typer.Argument(help="Plain or gzipped.")] = NASA,
+    load: Annotated[float, typer.Option(min=0.01, help="Compress arrivals to this load.")] = 0.85,
+) -> None:
+    """Compare offerd's waits with those of two batch schedulers."""
+    try:
+        trace = read_swf(log, Settings())
+        speedup = round(load / offered_load(Replay(trace).workload), 2)
+        workload = Replay(trace, speedup).workload
+    except Invalid as error:
+        sys.exit(f"bench: {error}")
+    processors = len(workload.agents)
+    print(f"--speedup {speedup:g} loads {processors:,} processors to {offered_load(workload):.1%}")
+    baseline = partial(schedule, workload.batches, processors)
+    schedulers = {
+        "first come, first served": partial(baseline, first_come_first_served),
+        "EASY backfill": partial(baseline, easy_backfill),
+        "offerd": partial(under_offerd, workload),
+    }
+    print_table([_row(name, run, processors) for name, run in schedulers.items()])
+
+
+def _row(name: str, run: Callable[[], Sequence[Start]], processors: int) -> dict[str, object]:
+    before = time.process_time()
+    starts = run()
+    seconds = time.process_time() - before
+    waits_s = np.array([each.start_ms - each.job.arrival_ms for each in starts]) / 1000
+    work_ms = sum(each.job.count * each.job.duration_ms for each in starts)
+    return {
+        "SCHEDULER": name,
+        "JOBS": f"{len(starts):,}",
+        "UTILIZATION": f"{work_ms / (processors * max(each.end_ms for each in starts)):.1%}",
+        "MEAN WAIT": f"{waits_s.mean():,.0f}s",
+        "P99 WAIT": f"{np.quantile(waits_s, 0.99, method='inverted_cdf'):,.0f}s",
+        "LONGEST": f"{waits_s.max():,.0f}s",
+        "CPU": f"{seconds:.1f}s",
+    }
+
+
+if __name__ == "__main__":
+    typer.run(main)
