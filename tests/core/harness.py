@@ -1,5 +1,6 @@
 """Drives the real core on a virtual clock, and validates its books after every step."""
 
+from collections import Counter
 from itertools import count
 from random import Random
 
@@ -9,15 +10,36 @@ from offerd.core import effects, events
 from offerd.core.allocator import Allocator
 from offerd.core.books.records import AgentInfo, FrameworkInfo, Job
 from offerd.core.command import Command
+from offerd.core.constraints import parse_constraints
 from offerd.core.gate.load import Summary
 from offerd.core.placement.ask import Ask
 from offerd.core.placement.explain import explain
 from offerd.core.resources import EMPTY, parse_resources
-from offerd.core.settings import Settings
+from offerd.core.rules import NO_RULES, Rules
+from offerd.core.settings import RoleSettings, Settings
 from offerd.core.status import Status, TaskState
 from tests.core.books import all_books
 
 TRUE = Command(("true",))
+
+
+def rules(require=(), prefer=(), avoid=(), time_limit=None, **others):
+    """Constraints are text, and the time limit is in seconds."""
+    constraints = map(parse_constraints, (require, prefer, avoid))
+    return Rules(*constraints, time_limit_ms=time_limit and time_limit * 1000, **others)
+
+
+def role_set(name, quota=None, **fields):
+    """A `quota` is a guarantee and a limit of the same amounts."""
+    both = {"guarantee": quota, "limit": quota} if quota else {}
+    return events.RoleSet(RoleSettings.model_validate({"name": name, **both, **fields}))
+
+
+def messages(explanation):
+    return {
+        rejection.predicate: [detail.message for detail in rejection.details]
+        for rejection in explanation.rejections
+    }
 
 
 class Harness:
@@ -79,6 +101,9 @@ class Harness:
         }
         self.send(events.LoadReported(agent, summaries))
 
+    def role(self, name, quota=None, **fields):
+        self.send(role_set(name, quota, **fields))
+
     def framework(self, name, *roles, **fields):
         self.send(events.FrameworkSubscribed(FrameworkInfo(name, name, roles or ("*",), **fields)))
 
@@ -118,6 +143,11 @@ class Harness:
         specs = [events.TaskSpec(f"t{next(self._names)}", TRUE, shape) for shape in wanted]
         return events.Accepted(offer.seat.framework.info.id, [offer.id], specs, refuse_ms)
 
+    def accepting_gang(self, offers):
+        tasks = sum(offer.task_count for offer in offers)
+        specs = [events.TaskSpec(f"t{next(self._names)}", TRUE) for _ in range(tasks)]
+        return events.Accepted(offers[0].seat.framework.info.id, [o.id for o in offers], specs)
+
     def accept(self, framework, *shapes):
         self.send(*(self.accepting(offer, *shapes) for offer in self.offers(framework)))
 
@@ -128,8 +158,32 @@ class Harness:
     def finish(self, *tasks, state=TaskState.FINISHED):
         self.send(*(events.LaunchUpdated(task.agent_id, task.id, Status(state)) for task in tasks))
 
-    def explain(self, shape, role="*"):
-        return explain(self.state, Ask(parse_resources(shape), role))
+    def placed(self, framework=None):
+        """How many tasks run on each agent."""
+        return Counter(task.agent_name for task in self.running(framework))
+
+    def held(self):
+        """How many tasks' room is held on each agent."""
+        hold = self.state.holds.agents
+        return {agent.info.name: tasks for agent, tasks in hold.tasks.items()} if hold else {}
+
+    def explain(self, shape, role="*", rules=NO_RULES):
+        return explain(self.state, Ask(parse_resources(shape), role, rules=rules))
+
+    def explain_request(self, name):
+        """Explain a waiting request or job."""
+        seats = self.state.waiting_seats
+        [ask] = [Ask.of(s, request) for s in seats for request in s.waiting if request.name == name]
+        return explain(self.state, ask)
+
+    def restart(self, records):
+        """Put a new core, built from stored records, in the place of this one."""
+        settings, epoch = self.state.settings, self.state.epoch + 1
+        self.core = Allocator(
+            settings, Random(epoch), epoch=epoch, records=records, now_ms=self.now_ms
+        )
+        self.state = self.core.state
+        self.core.validate()
 
     def rescinded(self):
         return [effect for effect in self.effects if isinstance(effect, effects.Rescind)]

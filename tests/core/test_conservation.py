@@ -2,13 +2,11 @@
 
 from collections import Counter
 from itertools import count
-from random import Random
 
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from offerd.core import events
-from offerd.core.allocator import Allocator
 from offerd.core.books.records import AgentInfo, FrameworkInfo, Job
 from offerd.core.effects import Effect
 from offerd.core.gate.load import Summary
@@ -62,16 +60,7 @@ class Chaos:
             yield self.h.state
 
     def restart(self):
-        h = self.h
-        h.core = Allocator(
-            h.state.settings,
-            Random(h.state.epoch),
-            epoch=h.state.epoch + 1,
-            records=self.random.sample(self.store.records(), len(self.store.rows)),
-            now_ms=h.now_ms,
-        )
-        h.state = h.core.state
-        h.core.validate()
+        self.h.restart(self.random.sample(self.store.records(), len(self.store.rows)))
 
     def agent_id(self):
         return f"a{self.random.randrange(4)}"

@@ -2,21 +2,19 @@
 
 import pytest
 
-from offerd.core.events import AgentDisconnected
+from offerd.core.books.records import AgentInfo
+from offerd.core.events import AgentDisconnected, AgentRegistered, Drained
 from offerd.core.placement.ask import Ask
 from offerd.core.placement.explain import explain
 from offerd.core.resources import parse_resources
-from tests.core.harness import Harness
+from tests.core.harness import Harness, messages, rules
 
 
-def messages(explanation):
-    return {
-        rejection.predicate: [detail.message for detail in rejection.details]
-        for rejection in explanation.rejections
-    }
-
-
-def test_each_agent_is_counted_once_under_its_own_cause():
+@pytest.mark.parametrize(
+    ("leaves", "cause"), [(Drained, "drain"), (AgentDisconnected, "disconnected")]
+)
+def test_each_agent_is_counted_once_under_its_own_cause(leaves, cause):
+    """Failure 23."""
     h = Harness()
     h.framework("f")
     for name in ("declined1", "declined2"):
@@ -29,13 +27,13 @@ def test_each_agent_is_counted_once_under_its_own_cause():
         h.agent(f"{name}2", text)
     h.agents(3, "cpus:1")
     h.agent("away", "cpus:4")
-    h.send(AgentDisconnected("away"))
+    h.send(leaves("away"))
     h.load("loaded1", cpus=(3, 0.4))
     h.load("loaded2", cpus=(3, 0.4))
 
     why = explain(h.state, Ask(parse_resources("cpus:2"), "*", h.state.frameworks["f"].seats["*"]))
     assert (why.fits, why.agents) == (0, 10)
-    assert why.rejected == {"disconnected": 1, "resources": 3, "filter": 2, "offered": 2, "gate": 2}
+    assert why.rejected == {cause: 1, "resources": 3, "filter": 2, "offered": 2, "gate": 2}
     said = messages(why)
     assert said["resources"] == ["too small: has 1 cpus, and the task needs 2"]
     assert said["offered"] == ["on offer to H"]
@@ -98,6 +96,29 @@ def test_the_answer_stays_short_on_a_large_cluster():
     assert [detail.agents for detail in rejection.details] == [50, 1, 1]
     assert (rejection.agents, rejection.details[0].examples) == (60, ["a0", "a1", "a2"])
     assert len(h.explain("cpus:1").placements) == 5
+
+
+def test_ten_thousand_agents_that_all_differ_make_a_screenful():
+    h = Harness()
+    for n in range(10_000):
+        resources = parse_resources(f"cpus:{1 + n / 1000}")
+        info = AgentInfo(f"a{n}", f"a{n}", resources, attributes={"rack": str(n)})
+        h.core.handle(AgentRegistered(info), 0)
+    why = h.explain("cpus:6", rules=rules("rack>=2000"))
+    assert (why.fits, why.rejected) == (5000, {"constraints": 2000, "resources": 3000})
+    assert len(repr(why)) < 2000
+    assert len(repr(h.explain("cpus:1", rules=rules("rack=none")))) < 2000
+
+
+def test_it_gives_the_place_in_the_drf_order():
+    h = Harness()
+    h.agent("a", "cpus:4")
+    h.job("most", "cpus:3", count=2, user="ann")
+    h.job("some", "cpus:1", count=2, user="bob")
+    h.job("none", "cpus:1", user="cy")
+    standing = h.explain_request("most").standing
+    assert (standing.position, standing.of, standing.dominant_share) == (3, 3, 0.75)
+    assert standing.ahead == ["jobs:cy", "jobs:bob"]
 
 
 def test_an_empty_cluster_says_so():

@@ -49,6 +49,7 @@ def _validate_agent(state: State, agent: Agent) -> None:
     assert _row(table.total, agent) == total.counts
     assert _row(table.unused, agent) == unused.counts
     assert _row(table.free, agent) == free.counts
+    assert _row(table.total_reserved, agent) == total.reserved.sizes
     assert _row(table.reserved, agent) == free.reserved.sizes
     assert _row(table.withheld, agent) == agent.withheld
     assert table.flags.of("connected")[agent.slot] == agent.connected

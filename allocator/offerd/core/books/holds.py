@@ -23,6 +23,7 @@ class AgentHold:
     pools: Mapping[Pool, int]  # Thousandths of each.
     ready_ms: int | None  # When the room will be free at the latest, if time limits tell.
     total: Quantities
+    since_ms: int  # When it came to keep these very places.
     identity: Hashable = field(init=False)  # Equal for holds that keep the same room.
 
     def __post_init__(self) -> None:

@@ -48,7 +48,8 @@ class AgentTable:
         self.total = Columns(np.int64)
         self.unused = Columns(np.int64)  # The total, less what tasks have booked.
         self.free = Columns(np.int64)  # That, less what is on offer.
-        self.reserved = Columns(np.int64)  # The free part of each reservation, by key.
+        self.total_reserved = Columns(np.int64)  # Each reservation, by key.
+        self.reserved = Columns(np.int64)  # The free part of each.
         self.idle_reserved: Counter[str] = Counter()  # The sum of each of those columns.
         self.pool_index = Columns(np.intp)  # By resource.
         self.withheld = Columns(np.int64)  # What the gate keeps back.
@@ -88,7 +89,7 @@ class AgentTable:
         for task in agent.tasks.values():
             self.give_back(agent, task.resources)
         self.set_aside(agent, agent.free)
-        self._clear(agent, self.total, self.unused, self.pool_index)
+        self._clear(agent, self.total, self.total_reserved, self.unused, self.pool_index)
         agent.info, agent.has_reservations = info, info.resources.has_reservations
         agent.pools = self.pools.behind(agent.attribute)
         self.attributes.forget()
@@ -96,6 +97,8 @@ class AgentTable:
             self.pool_index[name][agent.slot] = pool.index
         for name, milli in info.resources.counts.items():
             self.total[name][agent.slot] = self.unused[name][agent.slot] = milli
+        for key, milli in info.resources.reserved.sizes.items() if agent.has_reservations else ():
+            self.total_reserved[key][agent.slot] = milli
         self.give_back(agent, info.resources)
         for task in agent.tasks.values():
             self.set_aside(agent, task.resources)

@@ -24,7 +24,7 @@ class Query:
         self.tally = tally or (Tally(state, ask) if ask.rules.grouped_by else None)
         self.shape, self.pooled = state.agents.split_pooled(ask.shape)
         self.hold = self._binding(holds.agents)
-        self.allowance = state.quota.allowance(ask.role, self.hold.total if self.hold else {})
+        self.allowance = state.quota.allowance(ask.role, self.hold)
         # Where the allowance falls short, only a reservation can make up the rest.
         self.shortfalls = {
             name: milli

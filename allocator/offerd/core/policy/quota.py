@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from offerd.core.books.holds import AgentHold
 from offerd.core.books.table import AgentTable
 from offerd.core.names import is_within, lineage
 from offerd.core.policy.roles import Roles
@@ -40,17 +41,23 @@ UNBOUNDED = Allowance()
 
 
 class Quota:
-    def __init__(self, roles: Roles, table: AgentTable) -> None:
+    def __init__(self, roles: Roles, table: AgentTable, *, at_rest: bool = False) -> None:
+        """`at_rest` counts as if every task and offer had ended."""
         self.roles = roles
         self.claimed: Counter[str] = Counter()  # The sum of all claims.
         self._table = table
+        self._at_rest = at_rest
+        self._idle_reserved: Quantities = table.idle_reserved
+        if at_rest:
+            self._idle_reserved = {k: each.sum().item() for k, each in table.total_reserved.items()}
+        self._resting: Quota | None = None
         self._held: defaultdict[str, Counter[str]] = defaultdict(Counter)
         self._claims: defaultdict[str, Counter[str]] = defaultdict(Counter)
         self._claims_below: defaultdict[str, Counter[str]] = defaultdict(Counter)
         self._available: dict[str, int] = {}
         for role in sorted(filter(None, roles.promised), key=lambda each: -each.count("/")):
             self._update_claims(role)
-        for role, resources in table.bookings() if roles.has_quota else ():
+        for role, resources in table.bookings() if roles.has_quota and not at_rest else ():
             self.charge(role, resources, +1)
 
     def charge(self, role: str, resources: Resources, sign: int) -> None:
@@ -75,21 +82,23 @@ class Quota:
     def look_afresh(self) -> None:
         """Agents and their load change with no charge, so each pass counts what is free anew."""
         self._available.clear()
+        self._resting = None
 
-    def allowance(self, role: str, kept: Quantities) -> Allowance:
-        """`kept` is held for a large task, on top of what is kept for guarantees."""
+    def allowance(self, role: str, hold: AgentHold | None) -> Allowance:
+        """What a hold needs is kept under its limits, and on top of what guarantees need."""
         if not self.roles.has_quota:
             return UNBOUNDED
         in_all: dict[str, int] = {}
         unreserved: dict[str, int] = {}
         for each, name, limit in self.limits(role):
-            left = max(limit - self.held(each, name), 0)
+            left = max(limit - self.held(each, name) - kept_under(hold, each, name), 0)
             in_all[name] = min(left, in_all.get(name, left))
             left = max(left - self.idle_reserved(each, name), 0)
             unreserved[name] = min(left, unreserved.get(name, left))
         for name, claimed in self.claimed.items():
             if claimed > (own := self.claim(role, name)):
-                left = own + max(self.available(name) - claimed - kept.get(name, 0), 0)
+                kept = hold.total.get(name, 0) if hold else 0
+                left = own + max(self.available(name) - claimed - kept, 0)
                 unreserved[name] = min(left, unreserved.get(name, left))
         return Allowance(in_all, unreserved)
 
@@ -105,7 +114,7 @@ class Quota:
     def idle_reserved(self, role: str, name: str) -> int:
         return sum(
             milli
-            for key, milli in self._table.idle_reserved.items()
+            for key, milli in self._idle_reserved.items()
             if split_key(key)[0] == name and is_within(split_key(key)[1], role)
         )
 
@@ -127,27 +136,29 @@ class Quota:
         """What could be offered to any role now."""
         if name not in self._available:
             table = self._table
-            free = table.free.of(name)
-            reserved = sum(
-                each for key, each in table.reserved.items() if split_key(key)[0] == name
-            )
+            free = (table.total if self._at_rest else table.free).of(name)
+            by_key = table.total_reserved if self._at_rest else table.reserved
+            reserved = sum(each for key, each in by_key.items() if split_key(key)[0] == name)
             usable = np.minimum(free - reserved, free - table.withheld.of(name))
             on_agents = np.maximum(usable, 0)[table.in_service].sum().item()
-            self._available[name] = on_agents + sum(p.free for p in table.pools.providing(name))
+            pooled = sum(p.size if self._at_rest else p.free for p in table.pools.providing(name))
+            self._available[name] = on_agents + pooled
         return self._available[name]
 
     def could_ever_have(self, role: str, needs: Quantities) -> bool:
         """Whether limits and others' guarantees would allow this much once running tasks end."""
-        if any(needs.get(name, 0) > limit for _, name, limit in self.limits(role)):
-            return False
-        table = self._table
-        for name in needs.keys() & self.claimed.keys():
-            booked = (table.total.of(name) - table.free.of(name))[table.in_service].sum().item()
-            booked += sum(pool.size - pool.free for pool in table.pools.providing(name))
-            spare = max(self.available(name) + booked - self.claimed[name], 0)
-            if needs[name] > spare + self.claim(role, name) + table.idle_for(role, name):
-                return False
-        return True
+        if not self.roles.has_quota:
+            return True
+        resting = self._resting = self._resting or Quota(self.roles, self._table, at_rest=True)
+        allowance = resting.allowance(role, None)
+        most = Counter(allowance.unreserved)
+        for key, milli in resting._idle_reserved.items():
+            name, owner = split_key(key)
+            if name in most and is_within(role, owner):
+                most[name] += milli
+        return all(
+            needs.get(name, 0) <= n for name, n in (*most.items(), *allowance.in_all.items())
+        )
 
     def _update_claims(self, role: str) -> None:
         claims, below = self._claims[role], self._claims_below[role]
@@ -158,3 +169,8 @@ class Quota:
                 self.claimed[name] += change
                 for ancestor in lineage(role)[1:]:
                     self._claims_below[ancestor][name] += change
+
+
+def kept_under(hold: AgentHold | None, role: str, name: str) -> int:
+    """How much of `role`'s limit the request that `hold` is for will need."""
+    return hold.total.get(name, 0) if hold and is_within(hold.seat.role, role) else 0

@@ -84,9 +84,7 @@ class ClassicOffers:
         return sorted(agents, key=lambda agent: -ranks[agent.slot])
 
     def _allowance(self, seat: Seat, holds: Holds) -> Allowance:
-        allowance = self._state.quota.allowance(
-            seat.role, holds.agents.total if holds.agents else {}
-        )
+        allowance = self._state.quota.allowance(seat.role, holds.agents)
         if holds.limits:
             kept = {name: 0 for role, name in holds.limits if role in lineage(seat.role)}
             return Allowance({**allowance.in_all, **kept}, {**allowance.unreserved, **kept})

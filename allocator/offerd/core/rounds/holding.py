@@ -20,6 +20,7 @@ from offerd.core.state import State
 
 _UNKNOWN_MS = 2**62  # When a task with no time limit ends.
 _FIRST_SHORTLIST = 128
+_STALLED = 4  # A hold may widen when the request's wait has grown this many times under it.
 
 
 class _Place(NamedTuple):
@@ -29,6 +30,7 @@ class _Place(NamedTuple):
     is_new: bool  # What is held stays held, or two agents could take turns at being nearest.
     shortfall: float
     slot: int
+    oldest_ms: int  # When the oldest task in the way was launched.
 
 
 def hold_for(state: State, ask: Ask, holds: Holds) -> Holds | None:
@@ -55,7 +57,8 @@ def _plan(query: Query) -> AgentHold | None:
     ask, table, earlier = query.ask, query.state.agents, query.state.holds.agents
     assert ask.seat
     assert ask.request
-    held = earlier.tasks if earlier and earlier.request is ask.request else {}
+    earlier = earlier if earlier and earlier.request is ask.request else None
+    held = earlier.tasks if earlier else {}
     rows = _nearest_first(query, held)
     shortlist = max(_FIRST_SHORTLIST, 2 * ask.at_once)
     while True:
@@ -72,14 +75,35 @@ def _plan(query: Query) -> AgentHold | None:
         in_time = [place for place in places if place.ready_ms <= ready_ms]
         in_time.sort(key=attrgetter("ready_ms"), reverse=True)
         chosen = _choose(query, in_time) or chosen
-    tasks = Counter(table.at(place.slot) for place in chosen)
+    tasks = _by_agent(query, chosen)
     pools: Counter[Pool] = Counter()
     for name, milli in query.pooled.items():
         for agent, count in tasks.items():
             pools[agent.pools[name]] += count * milli
     known_ms = ready_ms if ready_ms < _UNKNOWN_MS else None
-    each = query.shape.counts
-    return AgentHold(ask.seat, ask.request, each, tasks, pools, known_ms, ask.needs_at_once)
+    if earlier and known_ms is None:
+        tasks |= _fallbacks(query, earlier, places)
+    since_ms = earlier.since_ms if earlier and tasks == held else query.state.now_ms
+    each, total = query.shape.counts, ask.needs_at_once
+    return AgentHold(ask.seat, ask.request, each, tasks, pools, known_ms, total, since_ms)
+
+
+def _fallbacks(query: Query, earlier: AgentHold, places: list[_Place]) -> Counter[Agent]:
+    """A task with no time limit may never end, so a hold that has stalled widens.
+
+    It adds places that would have come free by now, had they been held. Moving there instead
+    would lose the room gathered so far.
+    """
+    kept = _by_agent(query, (place for place in places if not place.is_new))
+    began_ms = earlier.request.waiting_since_ms
+    if query.state.now_ms - began_ms < _STALLED * (earlier.since_ms - began_ms):
+        return kept
+    turned_over = (place for place in places if place.oldest_ms > earlier.since_ms)
+    return kept | _by_agent(query, _choose(query, turned_over))
+
+
+def _by_agent(query: Query, places: Iterable[_Place]) -> Counter[Agent]:
+    return Counter(query.state.agents.at(place.slot) for place in places)
 
 
 def _nearest_first(query: Query, held: Iterable[Agent]) -> RowIndexes:
@@ -110,16 +134,17 @@ def _places(query: Query, agent: Agent, held: int) -> Iterator[_Place]:
         room[name] -= agent.withheld[name]
     now = dict(room)
     endings = sorted(agent.tasks.values(), key=lambda task: -(task.deadline_ms or _UNKNOWN_MS))
-    ready_ms = query.state.now_ms
+    ready_ms, oldest_ms = query.state.now_ms, _UNKNOWN_MS
     for count in range(1, 2 if query.shape.discrete else query.ask.at_once + 1):
         while any(room[name] < count * need for name, need in needs.items()):
             if not endings:
                 return
             task = endings.pop()
             ready_ms = max(ready_ms, task.deadline_ms or _UNKNOWN_MS)
+            oldest_ms = min(oldest_ms, task.launched_ms)
             _add_usable(room, task.resources, query, agent)
         shortfall = max(count - now[name] / need for name, need in needs.items())
-        yield _Place(ready_ms, count > held, max(shortfall, 0), agent.slot)
+        yield _Place(ready_ms, count > held, max(shortfall, 0), agent.slot, oldest_ms)
 
 
 def _add_usable(room: dict[str, int], resources: Resources, query: Query, agent: Agent) -> None:
@@ -136,7 +161,9 @@ def _choose(query: Query, places: Iterable[_Place]) -> list[_Place]:
     for place in places:
         agent = query.state.agents.at(place.slot)
         groups: dict[object, int] = {
-            (attribute, agent.attribute(attribute)): most for attribute, most in query.rules.max_per
+            (attribute, agent.attribute(attribute)): most - query.tally.beside(attribute, agent)
+            for attribute, most in query.rules.max_per
+            if query.tally
         }
         groups |= {agent.pools[n]: agent.pools[n].size // need for n, need in query.pooled.items()}
         if all(taken[group] < most for group, most in groups.items()):

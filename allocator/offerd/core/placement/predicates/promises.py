@@ -10,6 +10,7 @@ from offerd.core.books.table import Counts
 from offerd.core.durations import format_duration
 from offerd.core.placement.predicates.base import ANY_NUMBER, Predicate, any_number, least
 from offerd.core.placement.query import Query
+from offerd.core.policy.quota import kept_under
 from offerd.core.resources import describe
 
 _MOST_NAMED = 3
@@ -39,7 +40,8 @@ def _binding_limit(query: Query, name: str) -> tuple[str, int, int] | None:
     quota = query.state.quota
     for role, limited, limit in quota.limits(query.role):
         consumed = quota.held(role, name) + quota.idle_reserved(role, name)
-        if limited == name and max(limit - consumed, 0) == query.allowance.unreserved[name]:
+        left = limit - consumed - kept_under(query.hold, role, name)
+        if limited == name and max(left, 0) == query.allowance.unreserved[name]:
             return role, limit, consumed
     return None
 
@@ -49,9 +51,12 @@ def binding_quota(query: Query, name: str) -> str:
     need = describe(name, query.ask.shape.counts[name])
     if binding := _binding_limit(query, name):
         role, limit, consumed = binding
+        kept = ""
+        if query.hold and (milli := kept_under(query.hold, role, name)):
+            kept = f"; {describe(name, milli)} are kept for {_holder(query, query.hold)}"
         return (
             f"role {role} has a limit of {describe(name, limit)} and holds "
-            f"{describe(name, consumed)}, and each task needs {need}"
+            f"{describe(name, consumed)}, and each task needs {need}{kept}"
         )
     claimants = quota.claimants(name)
     named = ", ".join(claimants[:_MOST_NAMED]) + (", ..." if claimants[_MOST_NAMED:] else "")
