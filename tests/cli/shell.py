@@ -44,6 +44,15 @@ def background(cluster, directory, *arguments):
         process.wait(PATIENCE_SECONDS)
 
 
+def rows(cluster, *arguments):
+    """The table as dictionaries, cut at the titles' columns."""
+    result = cluster.cli(*arguments, env=cluster.env | {"COLUMNS": "200"})
+    header, *lines = result.stdout.splitlines()
+    starts = [(f" {header} ").index(f" {title} ") for title in header.split()]
+    spans = list(zip(starts, [*starts[1:], None], strict=True))
+    return [{header[a:b].strip(): line[a:b].strip() for a, b in spans} for line in lines]
+
+
 def refusal(result):
     """The message of a command that failed cleanly."""
     assert result.returncode != 0

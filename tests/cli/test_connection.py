@@ -1,10 +1,12 @@
 """A master that is absent, strict, empty or restarted."""
 
+import signal
 import socket
 from dataclasses import replace
 
 import pytest
 
+from offerd import rpc
 from offerd.client.blocking import Client
 from offerd.connection import Connection
 from offerd.errors import Unreachable
@@ -86,6 +88,47 @@ def test_patience_has_an_end(cluster):
         cluster.master.kill()
         with pytest.raises(Unreachable, match=cluster.connection.masters[0]):
             list(updates)
+    assert len(outages) == 1
+
+
+def test_a_master_that_moved_is_found_by_its_file(cluster):
+    cluster.start_master()
+    with Client(cluster.connection_file) as client:
+        job_id = client.submit(["true"])
+        updates = client.watch(job_id)
+        assert next(updates).pending == 1
+        host, port = client.connection.masters[0].split(":")
+        cluster.master.terminate()
+        cluster.master.wait()
+        cluster.connection_file.unlink()
+        with pytest.raises(Unreachable, match=port):
+            client.agents()
+        with socket.socket() as taken:  # So that the new master cannot draw the same port.
+            taken.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            taken.bind((host, int(port)))
+            cluster.start_master()
+        assert client.kill(job_id).tasks == 1
+        assert list(updates)[-1].killed == 1
+        assert client.connection == cluster.connection
+
+
+def test_pings_find_a_frozen_master_and_annoy_no_live_one(cluster, monkeypatch):
+    monkeypatch.setattr(rpc, "PING_INTERVAL_MS", 2 * rpc.LEAST_PING_INTERVAL_MS)
+    monkeypatch.setattr(rpc, "PING_TIMEOUT_MS", 3000)
+    cluster.start_master()
+    cluster.start_agent()
+    outages = []
+    with Client(cluster.connection, patience_seconds=0, on_outage=outages.append) as client:
+        # By gRPC's defaults the client would send two pings, or the master hang up at the fourth.
+        updates = client.watch(client.submit(["sleep", "5"], cpus=4, count=99))
+        next(progress for progress in updates if progress.finished)
+        assert outages == []
+        cluster.master.send_signal(signal.SIGSTOP)
+        try:
+            with pytest.raises(Unreachable, match=cluster.connection.masters[0]):
+                list(updates)
+        finally:
+            cluster.master.send_signal(signal.SIGCONT)
     assert len(outages) == 1
 
 

@@ -5,7 +5,7 @@ import time
 import pytest
 
 from offerd.cli.ps import PS_ROWS
-from tests.cli.shell import refusal
+from tests.cli.shell import refusal, rows
 from tests.live import OFFERD, wait_until
 
 pytestmark = pytest.mark.usefixtures("client")
@@ -18,14 +18,6 @@ def sleeper(client):
     job_id = client.submit(["sleep", "600"], cpus=1.5, role="naps")
     wait_until(lambda: client.tasks(job_id).tasks[0].state == "running")
     return job_id
-
-
-def rows(cluster, *arguments):
-    """The table as dictionaries, cut at the titles' columns."""
-    header, *lines = cluster.cli(*arguments).stdout.splitlines()
-    starts = [(f" {header} ").index(f" {title} ") for title in header.split()]
-    spans = list(zip(starts, [*starts[1:], None], strict=True))
-    return [{header[a:b].strip(): line[a:b].strip() for a, b in spans} for line in lines]
 
 
 def imported(cluster, *arguments):

@@ -40,24 +40,38 @@ class EmulatedAgent:
     def send(self, **fields):
         self._outbox.put(agent_pb2.ConnectRequest(**fields))
 
-    def report(self, cpus_mean, capacity=4):
+    def report(self, cpus_mean, capacity=4, busy_gpus=0):
         cpus = agent_pb2.LoadSummary(capacity=capacity, mean=cpus_mean, forecast=cpus_mean)
-        self.send(load=agent_pb2.LoadReport(cpus=cpus))
+        self.send(load=agent_pb2.LoadReport(cpus=cpus, busy_gpus=busy_gpus))
 
     def next_launches(self):
         return next(list(message.launches) for message in self.stream if message.launches)
 
 
 @contextmanager
-def picky_framework(connection, wanted):
-    """Launch one CPU on each `wanted` agent, and hold every other offer."""
+def emulated_framework(connection, **hello):
+    """Yield a function that sends one call, and the offers as they come."""
     outbox = SimpleQueue()
-    outbox.put(framework_pb2.SubscribeRequest(calls=[{"hello": {"name": "picky"}}]))
+
+    def call(**kind):
+        outbox.put(framework_pb2.SubscribeRequest(calls=[kind]))
+
+    call(hello=hello)
     with rpc.open_channel(connection.masters[0]) as channel:
         stream = FrameworkServiceStub(channel).Subscribe(
             iter(outbox.get, None), metadata=rpc.credentials(connection)
         )
-        offers = (event.offer for message in stream for event in message.events)
+        events = (event for message in stream for event in message.events)
+        try:
+            yield call, (event.offer for event in events if event.HasField("offer"))
+        finally:
+            outbox.put(None)
+
+
+@contextmanager
+def picky_framework(connection, wanted):
+    """Launch one CPU on each `wanted` agent, and hold every other offer."""
+    with emulated_framework(connection, name="picky") as (call, offers):
         while wanted:
             if (offer := next(offers)).agent in wanted:
                 wanted = wanted - {offer.agent}
@@ -67,6 +81,5 @@ def picky_framework(connection, wanted):
                     "command": {"argv": ["true"]},
                 }
                 accept = {"offer_ids": [offer.offer_id], "tasks": [task], "refuse_seconds": 1000}
-                outbox.put(framework_pb2.SubscribeRequest(calls=[{"accept": accept}]))
+                call(accept=accept)
         yield
-        outbox.put(None)

@@ -87,6 +87,24 @@ def test_a_real_prometheus_scrapes_the_master(busy, tmp_path):
             prometheus.terminate()
 
 
+def test_roles_and_pools_have_their_figures(cluster):
+    cluster.start_master('report = 1000\n[[pool]]\nname = "licences"\nsize = 4')
+    with EmulatedAgent(cluster.connection, "a") as agent, Client(cluster.connection) as client:
+        client.set_role("eng", guarantee="cpus:1", limit="cpus:2")
+        client.submit(["true"], role="eng/ml", cpus=2, resources="licences:3")
+        agent.next_launches()
+        figures = scrape(cluster)
+    assert figures["offerd_role_dominant_share", "eng"] == 0.75
+    assert figures["offerd_role_resources", "cpus", "eng/ml", "used"] == 2
+    by_kind = {
+        kind: figures["offerd_role_resources", "cpus", "eng", kind]
+        for kind in ("guarantee", "limit", "used")
+    }
+    assert by_kind == {"guarantee": 1, "limit": 2, "used": 2}
+    assert figures["offerd_pool_resources", "licences", "total"] == 4
+    assert figures["offerd_pool_resources", "licences", "used"] == 3
+
+
 def test_per_agent_series_stop_past_their_limit(cluster):
     cluster.start_master("report = 1000\nmetrics.max_agents = 1")
     with EmulatedAgent(cluster.connection, AWKWARD_NAME) as agent:

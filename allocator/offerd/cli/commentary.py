@@ -79,8 +79,8 @@ class Commentary:
             return  # The outcome is known, and matters more than its causes.
         for reason in STOPPED_BY_OFFERD:
             if stopped := [task for task in tasks if task.reason == reason]:
-                who = stopped[0].id + (", among others," if stopped[1:] else "")
-                self._screen.say(f"{who} was killed: {stopped[0].message}")
+                others = " and others" if stopped[1:] else ""
+                self._screen.say(f"{stopped[0].id}{others}: {stopped[0].message}")
 
     def _explain(self, progress: Progress) -> None:
         try:

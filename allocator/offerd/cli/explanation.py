@@ -32,8 +32,9 @@ Entry = tuple[str, str]  # A label, and the text that hangs beside it.
 
 def explain_fully(explanation: Explanation, count: int = 1, width: int = 0, height: int = 0) -> str:
     """Give as much detail as fits on the screen. With no `width`, lines are not wrapped."""
+    headline = f"{explanation.summary[:1].upper()}{explanation.summary[1:]}."
     for detail in _DETAILS:
-        lines = [typer.style(line, bold=True) for line in _wrap("", explanation.summary, width)]
+        lines = [typer.style(line, bold=True) for line in _wrap("", headline, width)]
         lines += [line for fact in _facts(explanation, count) for line in _wrap("", fact, width)]
         for title, entries in _sections(explanation, detail).items():
             if entries:
@@ -45,7 +46,7 @@ def explain_fully(explanation: Explanation, count: int = 1, width: int = 0, heig
 
 def explain_briefly(explanation: Explanation) -> str:
     commonest = {each.predicate: each for each in reversed(explanation.rejections)}
-    lines = [explanation.summary]
+    lines = [explanation.summary, *_rules_in_brief(explanation.rules)]
     lines += [f"{bound.name}: {bound.message}" for bound in explanation.bounds[:1]]
     for predicate in explanation.rejected:
         lines.append(f"{predicate} ({_who(commonest[predicate])}): {commonest[predicate].message}")
@@ -55,12 +56,16 @@ def explain_briefly(explanation: Explanation) -> str:
 def _facts(explanation: Explanation, count: int) -> Iterator[str]:
     waiting = f"; {explanation.pending:,} pending" if explanation.pending else ""
     yield f"Each task needs {amounts(explanation.resources)}, in role {explanation.role}{waiting}."
-    if rules := "; ".join(_rules(explanation.rules)):
-        yield f"Rules: {rules}."
+    yield from _rules_in_brief(explanation.rules)
     if explanation.standing:
         yield _standing(explanation.standing)
     if count > explanation.fits > 0:
         yield f"Of {count:,} tasks, {count - explanation.fits:,} would wait for their turn."
+
+
+def _rules_in_brief(rules: RulesInfo) -> Iterator[str]:
+    if listed := "; ".join(_rules(rules)):
+        yield f"Rules: {listed}."
 
 
 def _rules(rules: RulesInfo) -> Iterator[str]:
@@ -117,7 +122,7 @@ def _rejections(explanation: Explanation, most_messages: int) -> Iterator[Entry]
         shown = shown[:most_messages]
         texts = [f"{each.message} ({_who(each)})" for each in shown]
         if others := agents - sum(each.agents for each in shown):
-            texts[-1] += f"; {plural(others, 'other')} alike"
+            texts[-1] += f"; and {plural(others, 'other agent')}"
         yield f"{predicate:{names}}  {agents:{digits},}", texts[0]
         yield from (("", text) for text in texts[1:])
 
