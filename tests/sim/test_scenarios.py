@@ -13,6 +13,7 @@ EXAMPLES = ROOT / "examples" / "scenarios"
 HOST = {"name": "a", "resources": "cpus:4;mem:4G"}
 WORK = {"name": "A", "task": "cpus:1;mem:1G", "count": 10}
 POOL = {"name": "seats", "size": 3}
+CONTENTION = {"ipc": 1, "mem_read": 5, "mem_write": 1}
 RACKS = [HOST | {"name": name, "attributes": {"rack": name[0]}} for name in ("x1", "x2", "y")]
 
 
@@ -182,10 +183,10 @@ def test_rules_steer_tasks(rules, in_x, in_y):
 
 @pytest.mark.parametrize(("mem_read", "quiet"), [(1, "b"), (9, "a")])
 def test_a_request_can_choose_the_host_with_least_interference(mem_read, quiet):
-    figures = {"ipc": 1, "mem_read": 5, "mem_write": 1}
+    measured = HOST | {"load": {"cpus": {"mean": 0}}}
     agents = [
-        HOST | {"contention": figures},
-        HOST | {"name": "b", "contention": figures | {"mem_read": mem_read}},
+        measured | {"contention": CONTENTION},
+        measured | {"name": "b", "contention": CONTENTION | {"mem_read": mem_read}},
     ]
     outcome = run(agent=agents, framework=WORK | {"count": 3, "scorer": "interference"})
     assert tasks(outcome)[quiet] == 3
@@ -254,6 +255,7 @@ def test_the_manuals_scenario_runs():
         ({"framework": WORK | {"require": "rack=~r"}}, "framework[1].require: "),
         ({"framework": WORK | {"max_per": {"rack": 0}}}, "per rack must be at least 1"),
         ({"framework": WORK | {"scorer": "pak"}}, "did you mean 'pack'?"),
+        ({"agent": HOST | {"contention": CONTENTION}}, "counts only beside a load"),
         ({"agent": HOST | {"load": {"gpus": 1}}}, "but no gpus"),
         ({"role": [{"name": "a", "guarantee": "cpus:2", "limit": "cpus:1"}]}, "over its limit"),
         (

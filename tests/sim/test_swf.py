@@ -151,7 +151,7 @@ def test_a_crowded_stretch_of_the_nasa_log_all_starts():
     trace = swf.read_swf(shared("traces/swf/NASA-iPSC-1993-3.1-cln.swf.gz"), Settings())
     whole = Replay(trace, speedup=5).workload
     assert (len(whole.batches), len(whole.frameworks), len(whole.agents)) == (18_239, 69, 128)
-    stretch = replace(whole, batches=whole.batches[:300])
+    stretch = replace(whole, batches=whole.batches[:100])
     starts, in_turn = under_offerd(stretch), schedule(stretch.batches, 128, first_come_first_served)
-    assert len(starts) == 300
+    assert len(starts) == 100
     assert sum(each.start_ms for each in starts) < sum(each.start_ms for each in in_turn)

@@ -97,6 +97,10 @@ class AgentGroup(Model):
         for name, load in self.load:
             if load and name not in self.resources.quantities:
                 raise Invalid(f"it has a load for {name}, but no {name} among its resources")
+        if self.contention and not (self.load.cpus or self.load.mem):
+            raise Invalid(
+                "contention counts only beside a load: add load = { cpus = { mean = 0 } }"
+            )
         if self.load.gpus * MILLI > self.resources.quantities.get("gpus", 0):
             raise Invalid(f"its load has {self.load.gpus} gpus in use, which is more than it has")
         return self
@@ -120,7 +124,7 @@ class AgentGroup(Model):
             if load
         }
         contention = Contention(**dict(self.contention)) if self.contention else None
-        if not (summaries or contention or self.load.gpus):
+        if not (summaries or self.load.gpus):
             return []
         return [LoadReported(name, summaries, contention, self.load.gpus) for name in self.names]
 

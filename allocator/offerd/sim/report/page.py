@@ -63,7 +63,7 @@ def render_page(title: str, timeline: Timeline) -> str:
     title = escape(title.encode(errors="replace").decode())  # A file's name may not be Unicode.
     summary = (
         f"Agents: {len(ledger.agents):,}. Frameworks: {len(ledger.frameworks):,}, of which "
-        f"{len(ledger.frameworks) - len(waits):,} started nothing. Tasks: "
+        f"{len(waits):,} started work. Tasks: "
         f"{ledger.cluster.finished:,} finished, {ledger.cluster.killed:,} killed, "
         f"{ledger.cluster.running:,} running and {timeline.queue.value:,.0f} waiting at the end. "
         f"Each step of a plot is the mean over {_seconds(edges_ms[1])} s."

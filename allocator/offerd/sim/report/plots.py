@@ -28,10 +28,10 @@ class Waits(NamedTuple):
 
 
 def svg(draw: Callable[[Axes], None], inches_high: float = 2.8) -> str:
-    settings = {"svg.fonttype": "none", "svg.hashsalt": "offerd", "text.parse_math": False}
     with mpl.rc_context(), warnings.catch_warnings():
         mpl.rcdefaults()
-        mpl.rcParams.update(settings)
+        mpl.rc("svg", fonttype="none", hashsalt="offerd")
+        mpl.rc("text", parse_math=False)
         warnings.filterwarnings("ignore", "Glyph .* missing")  # The browser draws the text.
         figure = Figure(figsize=(11, inches_high))
         # Fixed margins keep the time axes of all plots in line.
