@@ -77,6 +77,17 @@ def test_a_hold_binds_its_own_frameworks_smaller_tasks(holding):
     assert holding.explain_request("large").summary.endswith("room is held for it on a")
 
 
+def test_a_hold_for_a_guarantee_binds_those_ahead_by_share_and_explain_says_so():
+    h = Harness(role=[{"name": "owed", "guarantee": "cpus:3"}])
+    h.agent("a", "cpus:4")
+    h.job("busy", "cpus:2", role="owed")
+    h.job("large", "cpus:4", role="owed")
+    h.advance(30)
+    h.job("small", "cpus:1")
+    why = h.explain_request("small")
+    assert (why.standing.position, why.fits) == (1, 0)
+
+
 def test_a_hold_binds_classic_offers(holding):
     holding.framework("z")  # Its name puts it behind the large job's runner.
     assert not holding.state.offers

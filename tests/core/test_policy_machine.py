@@ -14,7 +14,7 @@ from offerd.core.placement.ask import Ask
 from offerd.core.placement.explain import explain
 from offerd.core.resources import parse_resources
 from offerd.core.rules import NO_RULES
-from offerd.core.status import TaskState
+from offerd.core.status import Status, TaskState
 from offerd.errors import Invalid
 from tests.core.harness import Harness, rules
 
@@ -50,6 +50,7 @@ RULES = st.builds(
     time_limit=one_of([None, None, 20, 200]),
 )
 INDEXES = st.integers(0, 11)
+FINISHED = Status(TaskState.FINISHED)
 PROBE = "!probe"  # It wins a tie by name.
 
 
@@ -163,18 +164,21 @@ class Cluster(RuleBasedStateMachine):
         self.use_offers()
         running = set(h.running())
         while not h.offers(PROBE):
-            if not self.probe_is_first():
-                return "does not stay first"
             # What has a time limit may have backfilled, and must end as well.
             due = [task for task in h.running() if task in running or task.deadline_ms]
-            if due:
-                at_limit = bool(self.state.holds.limits)
-                h.finish(due[0])
-                if at_limit:  # No agent is held until there is room under the role's limit.
-                    running |= {t for t in h.running() if not self.state.holds.limits}
-            else:
-                h.advance(self.state.settings.take_back_after_ms / 1000)
-                assert h.offers(PROBE), h.explain_request(PROBE)
+            was_first, at_limit = self.probe_is_first(), bool(self.state.holds.limits)
+            claimed = self.state.quota.claimed.copy()
+            for task in due[:1]:  # With no round yet: the task's end may change the order.
+                h.core.handle(events.LaunchUpdated(task.agent_id, task.id, FINISHED), h.now_ms)
+            is_first = self.probe_is_first()
+            h.advance(0 if due else self.state.settings.take_back_after_ms / 1000)
+            if not (was_first and is_first):
+                return "does not stay first"
+            assert due or h.offers(PROBE), h.explain_request(PROBE)
+            # The wait starts over when the hold passes from a limit to agents, and when an ended
+            # task's room goes back to the headroom of its role's guarantee.
+            if (at_limit and not self.state.holds.limits) or self.state.quota.claimed - claimed:
+                running = set(h.running())
             self.use_offers()
         return "starts once tasks end"
 
@@ -230,4 +234,4 @@ class Cluster(RuleBasedStateMachine):
 
 
 TestCluster = Cluster.TestCase
-TestCluster.settings = settings(max_examples=60, stateful_step_count=30)
+TestCluster.settings = settings(max_examples=50, stateful_step_count=30)

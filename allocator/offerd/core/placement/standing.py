@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import takewhile
+from itertools import chain, takewhile
 
 from offerd.core.books.holds import Holds
 from offerd.core.books.records import Request
@@ -30,11 +30,23 @@ def standing(state: State, ask: Ask) -> Standing | None:
 
 
 def holds_ahead(state: State, ask: Ask) -> Holds:
-    """The holds that bind `ask`. One with no seat is taken to come last."""
+    """The holds that bind `ask`. One with no seat is taken to come last in DRF order."""
     return state.holds.of(set(_requests_ahead(state, ask))) if state.holds else state.holds
 
 
 def _requests_ahead(state: State, ask: Ask) -> Iterator[Request]:
+    """In the round's order: what is owed to a guarantee, and then all the rest."""
+
+    def is_owed(each: Ask | Request) -> bool:
+        return state.quota.is_owed(each.role, each.shape.counts)
+
+    if is_owed(ask):
+        return filter(is_owed, _ahead_by_share(state, ask))
+    waiting = (request for seat in state.waiting_seats for request in seat.waiting)
+    return chain(filter(is_owed, waiting), _ahead_by_share(state, ask))
+
+
+def _ahead_by_share(state: State, ask: Ask) -> Iterator[Request]:
     for seat in state.sorter.order(inactive_too=True):
         yield from takewhile(lambda request: request is not ask.request, seat.waiting)
         if seat is ask.seat:
