@@ -175,7 +175,7 @@ def test_a_drained_agent_gets_no_task_until_it_is_undrained(running_cluster, cli
     [
         ("run --max-per 2 true", "as in host=1"),
         ("run --max-per host=1 --max-per host=2 true", "twice"),
-        ("explain --gang --count 0", "from 1 to"),
+        ("explain --gang --count 0", "at least 1"),
     ],
 )
 def test_a_wrong_flag_is_refused(running_cluster, arguments, cause):

@@ -61,7 +61,7 @@ class TaskFlags:
 
     def options(self) -> "TaskOptions":
         if self.count < 1:
-            raise Invalid(f"a job has from 1 to 100,000,000 tasks, not {self.count:,}")
+            raise Invalid(f"--count must be at least 1, not {self.count}")
         return {
             "cpus": self.cpus,
             "mem": self.mem,
