@@ -13,6 +13,7 @@ from offerd.errors import Invalid
 from offerd_agent.launcher.segments import SegmentWriter, read_piece, written_bytes
 from offerd_agent.output import parse_max_output
 from tests.agent.scripted import agent_of, python, until
+from tests.live import Cluster
 
 MIB = 2**20
 
@@ -124,3 +125,17 @@ async def test_more_tasks_run_than_the_agents_limit_on_descriptors(master, daemo
     assert (await master.ended(launch_id)).state is TaskState.LOST
     for launch_id in [master.launch("sleep", "600") for _ in range(100)]:
         await master.running(launch_id)
+
+
+def test_logs_skip_the_gap_and_say_so(tmp_path):
+    cluster = Cluster(tmp_path)
+    try:
+        cluster.start_master()
+        cluster.start_agent("a1", "cpus:4;mem:4096", "--max-output", "1M")
+        whole = "".join(f"{number}\n" for number in range(1, 400_001))
+        job_id = cluster.json("run", "--", "seq", "400000")["id"]
+        logs = cluster.cli("logs", job_id)
+    finally:
+        cluster.stop()
+    assert logs.stdout == whole[2 * MIB :]
+    assert logs.stderr.count("offerd: 2,097,152 bytes of stdout were dropped") == 1

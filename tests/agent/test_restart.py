@@ -51,6 +51,7 @@ async def test_launcher_exits_after_its_last_task_and_leaves_the_outcome(master,
     await until(lambda: not is_alive(launcher.pid), "the launcher's exit")
     async with agent_of(master, daemons.work_dir):
         assert master.outcome(launch_id).exit_code == 3
+        assert (await master.read(launch_id)).complete  # So it has had the acknowledgement too.
     async with agent_of(master, daemons.work_dir):
         assert not master.greetings[-1].register.launch_ids
 
