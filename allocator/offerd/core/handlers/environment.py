@@ -30,7 +30,7 @@ def _gang_environment(members: list[Task]) -> dict[str, str]:
         "OFFERD_GANG_SIZE": str(len(members)),
         "OFFERD_GANG_HOSTS": ",".join(member.hostname for member in members),
     }
-    ports = [next(iter(_ports(member)), None) for member in members]
+    ports = [next(iter(_ports(m)), None) if m.resources.discrete else None for m in members]
     if None not in ports:
         hosts = (f"[{m.hostname}]" if ":" in m.hostname else m.hostname for m in members)
         env["OFFERD_GANG_PEERS"] = ",".join(map("{}:{}".format, hosts, ports))

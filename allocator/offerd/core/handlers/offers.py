@@ -81,7 +81,8 @@ def _close_one(state: State, offer: Offer, outcome: Outcome, kept: Resources) ->
         state.gained[agent] = None
     if offer.request:
         offer.request.offered -= offer.task_count
-        queue(state, seat, offer.request)
+        if returned or not offer.gang or offer is offer.gang[0]:  # Once does for a whole gang.
+            queue(state, seat, offer.request)
 
 
 def queue(state: State, seat: Seat, request: Request) -> None:

@@ -1,5 +1,6 @@
 """Picks agents for any number of asks, during one pass or one trial."""
 
+import math
 from collections import Counter
 from collections.abc import Hashable
 from dataclasses import dataclass, field
@@ -21,6 +22,7 @@ class Search:
 
     key: Hashable
     candidates: Candidates | None = None  # None until the first scan.
+    at_most: float = math.inf  # Tasks that fit, by the last scan for a gang.
     failed: set[int] = field(default_factory=set)  # The sizes of the starts that do not fit.
 
 
@@ -66,15 +68,31 @@ class Placer:
 
 def try_placing(state: State, ask: Ask, holds: Holds, most: int) -> list[Pick]:
     """Where up to `most` tasks would go, one after the other. The books are left as they were."""
-    placer = Placer(state, holds)
+    return _try(state, Placer(state, holds), _singly(ask), most)
+
+
+def try_gang(state: State, query: Query, search: Search) -> list[Pick]:
+    """As `try_placing`. Its scan spares a trial to this gang and later ones, if they cannot fit."""
+    size = query.ask.at_once
+    if search.at_most < size:
+        return []
+    placer, singly = Placer(state, query.holds, state.rejections), _singly(query.ask)
+    search.at_most = placer.candidates(*placer.query(singly)).at_most
+    return _try(state, placer, singly, size) if search.at_most >= size else []
+
+
+def _singly(ask: Ask) -> Ask:
+    return Ask(ask.shape, ask.role, ask.seat, ask.rules.one_by_one, ask.request)
+
+
+def _try(state: State, placer: Placer, singly: Ask, most: int) -> list[Pick]:
     picks: list[Pick] = []
-    singly = Ask(ask.shape, ask.role, ask.seat, ask.rules.one_by_one, ask.request)
     while len(picks) < most:
         query, search = placer.query(singly)
         if query.is_barred or not (picked := placer.pick(query, search)):
             break
-        state.set_aside(picked.agent, ask.role, picked.cut)
+        state.set_aside(picked.agent, singly.role, picked.cut)
         picks.append(picked)
     for agent, cut in picks:
-        state.give_back(agent, ask.role, cut)
+        state.give_back(agent, singly.role, cut)
     return picks

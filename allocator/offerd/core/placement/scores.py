@@ -116,7 +116,7 @@ class Ranking:
             buckets(len(table.rows), prefer, avoid) * (len(unwise) + 1) if prefer or avoid else 0
         )
         self._buckets: Any = (asked + buckets(len(table.rows), (), unwise)) * _BUCKET_STEP
-        self._bucket: Any = memoryview(self._buckets)
+        self._bucket: Any = ONE_ROW.view(self._buckets)
 
     def rank(self, row: int) -> float:
         """Higher is better."""

@@ -8,7 +8,7 @@ from offerd.core.books.records import Request
 from offerd.core.handlers import offers
 from offerd.core.placement.ask import Ask
 from offerd.core.placement.candidates import Pick
-from offerd.core.placement.placer import Placer, Search, try_placing
+from offerd.core.placement.placer import Placer, Search, try_gang
 from offerd.core.placement.query import Query
 from offerd.core.rounds.holding import hold_for
 from offerd.core.state import State
@@ -27,6 +27,8 @@ class DeclaredOffers:
         self._state = state
         self._gained = gained
         self._impossible: set[Hashable] = set()
+        self._all_is_held = False  # No later request can add to the holds.
+        self._free_milli: dict[str, int] = {}  # On all agents, since the last offer.
         self._merged: dict[tuple[Request, Agent], Offer] = {}
         self._grants: dict[tuple[Seat, bool], Iterator[bool]] = {}
 
@@ -40,12 +42,14 @@ class DeclaredOffers:
     def _grant_each(self, seat: Seat, only_if_owed: bool) -> Iterator[bool]:
         state = self._state
         for request in seat.waiting:
+            if self._all_is_held and self._outgrows_cluster(request):
+                continue
             ask = Ask.of(seat, request)
             while request.unplaced > 0 and not self._is_holding(request):
                 if only_if_owed and not state.quota.is_owed(seat.role, request.shape.counts):
                     break
                 query, search = self.placer.query(ask)
-                if not (picks := self._pick(query, search)):
+                if not (picks := self._pick(query, request, search)):
                     self._keep_waiting(query, request, search)
                     break
                 self._offer(seat, request, picks)
@@ -56,18 +60,27 @@ class DeclaredOffers:
         hold = self.placer.holds.agents
         return hold is not None and hold.request is request
 
-    def _pick(self, query: Query, search: Search) -> Sequence[Pick]:
+    def _outgrows_cluster(self, request: Request) -> bool:
+        """Spares a long queue of gangs a query and a scan each."""
+        if (tasks := request.rules.gang) > 1:
+            table, free_milli = self._state.agents, self._free_milli
+            for name, milli in request.shape.counts.items():
+                if name not in free_milli:
+                    free_milli[name] = table.free.of(name).sum().item()
+                if milli * tasks > free_milli[name] and name not in table.pools.resources:
+                    return True
+        return False
+
+    def _pick(self, query: Query, request: Request, search: Search) -> Sequence[Pick]:
         tasks = query.ask.at_once
-        if tasks in search.failed or query.is_barred:
+        if tasks in search.failed or self._outgrows_cluster(request) or query.is_barred:
             return ()
         if search.candidates or self._may_fit(query, search):
-            if not query.rules.gang:
+            if tasks == 1:
                 if picked := self.placer.pick(query, search):
                     return (picked,)
-            elif self.placer.candidates(query, search).at_most >= tasks:
-                picks = try_placing(self._state, query.ask, query.holds, tasks)
-                if len(picks) == tasks:
-                    return picks
+            elif len(picks := try_gang(self._state, query, search)) == tasks:
+                return picks
         if tasks == 1 or not query.allowance.unreserved:  # Else it may be this role's failure only.
             search.failed.add(tasks)
             if query.is_local:
@@ -91,8 +104,11 @@ class DeclaredOffers:
         if request.rules.gang:
             offers.bind_into_gang(list(merged.values()))
         request.waiting_since_ms = state.now_ms
+        self._free_milli.clear()
 
     def _keep_waiting(self, query: Query, request: Request, search: Search) -> None:
+        if self._all_is_held:
+            return
         state, ask = self._state, query.ask
         kind = search, ask.role, ask.at_once
         overdue_ms = request.waiting_since_ms + state.settings.patience_ms
@@ -104,3 +120,4 @@ class DeclaredOffers:
                 self._impossible.add(kind)
             else:
                 self.placer.holds = holds
+                self._all_is_held = bool(holds.agents) and not state.quota.roles.has_quota

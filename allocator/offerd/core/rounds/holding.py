@@ -1,15 +1,15 @@
 """Chooses what to hold for a request that has waited past `patience`."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
+from itertools import islice
 from operator import attrgetter
-from typing import NamedTuple
 
 import numpy as np
 
 from offerd.core.books.holds import AgentHold, Holds, LimitHold
-from offerd.core.books.parties import Agent
+from offerd.core.books.parties import Agent, Openings, Place
 from offerd.core.books.pools import Pool
 from offerd.core.placement.ask import Ask
 from offerd.core.placement.predicates import eligible
@@ -21,16 +21,6 @@ from offerd.core.state import State
 _UNKNOWN_MS = 2**62  # When a task with no time limit ends.
 _FIRST_SHORTLIST = 128
 _STALLED = 4  # A hold may widen when the request's wait has grown this many times under it.
-
-
-class _Place(NamedTuple):
-    """Room for one task on one agent. Places sort nearest first."""
-
-    ready_ms: int
-    is_new: bool  # What is held stays held, or two agents could take turns at being nearest.
-    shortfall: float
-    slot: int
-    oldest_ms: int  # When the oldest task in the way was launched.
 
 
 def hold_for(state: State, ask: Ask, holds: Holds) -> Holds | None:
@@ -62,14 +52,13 @@ def _plan(query: Query) -> AgentHold | None:
     rows = _nearest_first(query, held)
     shortlist = max(_FIRST_SHORTLIST, 2 * ask.at_once)
     while True:
-        agents = map(table.at, rows[:shortlist].tolist())
-        places = sorted(p for agent in agents for p in _places(query, agent, held.get(agent, 0)))
+        places = _places(query, map(table.at, rows[:shortlist].tolist()), held)
         if chosen := _choose(query, places):
             break
         if shortlist >= rows.size:
             return None
         shortlist *= 4
-    ready_ms = max(place.ready_ms for place in chosen)
+    ready_ms = max(query.state.now_ms, *map(attrgetter("ready_ms"), chosen))
     if ready_ms < _UNKNOWN_MS:
         # The start is no later on the places that come free last, and the others stay at work.
         in_time = [place for place in places if place.ready_ms <= ready_ms]
@@ -88,7 +77,7 @@ def _plan(query: Query) -> AgentHold | None:
     return AgentHold(ask.seat, ask.request, each, tasks, pools, known_ms, total, since_ms)
 
 
-def _fallbacks(query: Query, earlier: AgentHold, places: list[_Place]) -> Counter[Agent]:
+def _fallbacks(query: Query, earlier: AgentHold, places: list[Place]) -> Counter[Agent]:
     """A task with no time limit may never end, so a hold that has stalled widens.
 
     It adds places that would have come free by now, had they been held. Moving there instead
@@ -102,8 +91,8 @@ def _fallbacks(query: Query, earlier: AgentHold, places: list[_Place]) -> Counte
     return kept | _by_agent(query, _choose(query, turned_over))
 
 
-def _by_agent(query: Query, places: Iterable[_Place]) -> Counter[Agent]:
-    return Counter(query.state.agents.at(place.slot) for place in places)
+def _by_agent(query: Query, places: Iterable[Place]) -> Counter[Agent]:
+    return Counter(map(query.state.agents.at, map(attrgetter("slot"), places)))
 
 
 def _nearest_first(query: Query, held: Iterable[Agent]) -> RowIndexes:
@@ -120,7 +109,24 @@ def _nearest_first(query: Query, held: Iterable[Agent]) -> RowIndexes:
     return rows[np.argsort(shortfall[rows], kind="stable")]
 
 
-def _places(query: Query, agent: Agent, held: int) -> Iterator[_Place]:
+def _places(query: Query, agents: Iterable[Agent], held: Mapping[Agent, int]) -> list[Place]:
+    """Every pass plans anew, so an agent keeps its openings until something changes there."""
+    places: list[Place] = []
+    sought, kind = query.ask.at_once, (query.shape, query.role)
+    for agent in agents:
+        key = agent.changed_at, len(agent.offers), kind, *agent.withheld.items()
+        known = agent.openings
+        if not known or known.key != key or len(known.new) == known.sought < sought:
+            pairs = list(_openings(query, agent))
+            as_held, as_new = zip(*pairs, strict=True) if pairs else ((), ())
+            known = agent.openings = Openings(key, sought, as_held, as_new)
+        if kept := held.get(agent, 0):
+            places += known.held[:kept]
+        places += known.new[kept:sought]
+    return sorted(places)
+
+
+def _openings(query: Query, agent: Agent) -> Iterator[tuple[Place, Place]]:
     """Play the agent's tasks out by their time limits, and yield each place as it opens."""
     needs = query.shape.counts
     if query.shape.discrete and not agent.info.resources.contains(
@@ -134,7 +140,7 @@ def _places(query: Query, agent: Agent, held: int) -> Iterator[_Place]:
         room[name] -= agent.withheld[name]
     now = dict(room)
     endings = sorted(agent.tasks.values(), key=lambda task: -(task.deadline_ms or _UNKNOWN_MS))
-    ready_ms, oldest_ms = query.state.now_ms, _UNKNOWN_MS
+    ready_ms, oldest_ms = 0, _UNKNOWN_MS
     for count in range(1, 2 if query.shape.discrete else query.ask.at_once + 1):
         while any(room[name] < count * need for name, need in needs.items()):
             if not endings:
@@ -144,7 +150,8 @@ def _places(query: Query, agent: Agent, held: int) -> Iterator[_Place]:
             oldest_ms = min(oldest_ms, task.launched_ms)
             _add_usable(room, task.resources, query, agent)
         shortfall = max(count - now[name] / need for name, need in needs.items())
-        yield _Place(ready_ms, count > held, max(shortfall, 0), agent.slot, oldest_ms)
+        rest = max(shortfall, 0), agent.slot, oldest_ms
+        yield Place(ready_ms, False, *rest), Place(ready_ms, True, *rest)
 
 
 def _add_usable(room: dict[str, int], resources: Resources, query: Query, agent: Agent) -> None:
@@ -154,9 +161,12 @@ def _add_usable(room: dict[str, int], resources: Resources, query: Query, agent:
         room[name] += amounts.get(name, 0)
 
 
-def _choose(query: Query, places: Iterable[_Place]) -> list[_Place]:
+def _choose(query: Query, places: Iterable[Place]) -> list[Place]:
     """The first places that make up a start within the pools' sizes and `max_per`, or none."""
-    chosen: list[_Place] = []
+    if not query.rules.max_per and not query.pooled:
+        first = list(islice(places, query.ask.at_once))
+        return first if len(first) == query.ask.at_once else []
+    chosen: list[Place] = []
     taken: Counter[object] = Counter()
     for place in places:
         agent = query.state.agents.at(place.slot)
