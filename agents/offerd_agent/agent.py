@@ -8,6 +8,7 @@ from contextlib import suppress
 from offerd.connection import Connection
 from offerd.core.names import check_name
 from offerd.core.resources import parse_attributes
+from offerd.together import first_to_end, running
 from offerd.v1.agent_pb2 import Register
 from offerd.version import VERSION
 from offerd.wire import encode_resources
@@ -24,7 +25,6 @@ from offerd_agent.load.meter import Meter
 from offerd_agent.load.sampler import Sampler
 from offerd_agent.master_link import MasterLink
 from offerd_agent.output import parse_max_output
-from offerd_agent.together import first_to_end, running
 from offerd_agent.workdir import claim
 
 _STOP_SECONDS = 10  # For the tasks to die. The launcher sends SIGKILL long before that.

@@ -12,6 +12,7 @@ import grpc
 from offerd import rpc
 from offerd.connection import Connection
 from offerd.errors import Conflict, Invalid, OfferdError, Unauthenticated, Unreachable
+from offerd.together import run_together
 from offerd.v1.agent_pb2 import ConnectRequest, ConnectResponse, Register, Registered
 from offerd.v1.agent_pb2_grpc import AgentServiceStub
 from offerd.wire import encode_status
@@ -19,7 +20,6 @@ from offerd_agent.hostname import default_hostname
 from offerd_agent.launches import Launches
 from offerd_agent.load.sampler import Sampler
 from offerd_agent.output import OutputReads
-from offerd_agent.together import run_together
 from offerd_agent.workdir import WorkDir
 
 log = logging.getLogger(__name__)
@@ -68,7 +68,7 @@ class MasterLink:
     async def _try(self, address: str, connection: Connection) -> str:
         """Serve one stream for as long as it lasts, and return why it ended."""
         try:
-            async with rpc.open_async_channel(address) as channel:
+            async with rpc.open_async_channel(address, connection) as channel:
                 call = AgentServiceStub(channel).Connect(metadata=rpc.credentials(connection))
                 await self._serve(call, address)
         except grpc.RpcError as failure:

@@ -6,10 +6,11 @@ import os
 import tempfile
 from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
+from typing import Any
 
 import tomli_w
 
-from offerd.errors import Invalid, NotFound, suggest
+from offerd.errors import Invalid, NotFound, OfferdError, suggest
 from offerd.tomlfile import read_toml
 
 FILE_NAME = "connection.toml"
@@ -29,6 +30,8 @@ class Connection:
     masters: tuple[str, ...]
     token: str = field(repr=False)
     http: str = ""
+    tls: bool = False
+    ca: str = field(default="", repr=False)  # PEM. Empty: the authorities that gRPC trusts.
 
     @staticmethod
     def find(path: str | os.PathLike[str] | None = None) -> Connection:
@@ -58,12 +61,33 @@ class Connection:
                 and token.isascii()
                 and token.isprintable()
             ):
-                masters = [master.strip() for master in masters]
-                return Connection(tuple(masters), token.strip(), str(document.get("http", "")))
+                addresses = tuple(master.strip() for master in masters)
+                http = str(document.get("http", ""))
+                return Connection(addresses, token.strip(), http, *_encryption(document, path))
         raise Invalid(f'{path} needs masters = ["HOST:PORT"] and token = "..." in plain ASCII')
 
     def write(self, path: Path) -> None:
         """Write with mode 0600, and all at once: scripts wait for this file to appear."""
+        given = {key: value for key, value in asdict(self).items() if value}
+        write_private(path, tomli_w.dumps(given, multiline_strings=True).encode())
+
+
+def write_private(path: Path, content: bytes) -> None:
+    try:
         with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as file:
-            tomli_w.dump(asdict(self), file)
+            file.write(content)
         Path(file.name).replace(path)
+    except OSError as error:
+        raise OfferdError(f"cannot write {path}: {error.strerror}") from None
+
+
+def _encryption(document: dict[str, Any], path: Path) -> tuple[bool, str]:
+    ca = document.get("ca", "")
+    if not isinstance(ca, str) or (ca and "-----BEGIN CERTIFICATE-----" not in ca):
+        raise Invalid(
+            f"{path}: ca must hold the certificate itself, from its BEGIN line to its END"
+        )
+    tls = document.get("tls", bool(ca))
+    if not isinstance(tls, bool):
+        raise Invalid(f"{path}: tls must be true or false, not {tls!r}")
+    return tls, "".join(f"{line.strip()}\n" for line in ca.strip().splitlines())

@@ -25,7 +25,9 @@ class StaleOffer(OfferdError):
 
 
 class Unreachable(OfferdError):
-    """No master answers."""
+    """No master answers, or the one that does cannot serve."""
+
+    leader = ""  # The address to try instead, where the master knows it.
 
 
 class Superseded(OfferdError):
@@ -34,6 +36,14 @@ class Superseded(OfferdError):
 
 class Unauthenticated(OfferdError):
     """The master does not accept the token."""
+
+
+class Forbidden(OfferdError):
+    """The token is good, but does not allow this."""
+
+
+class OverLimit(OfferdError):
+    """The caller has, or does, more than a stated limit allows. Nothing was changed."""
 
 
 def suggest(word: str, known: Iterable[str]) -> str:

@@ -9,9 +9,11 @@ import grpc
 from offerd.connection import Connection
 from offerd.errors import (
     Conflict,
+    Forbidden,
     Invalid,
     NotFound,
     OfferdError,
+    OverLimit,
     Superseded,
     Unauthenticated,
     Unreachable,
@@ -24,6 +26,7 @@ PING_INTERVAL_MS = 5000
 PING_TIMEOUT_MS = 10_000
 LEAST_PING_INTERVAL_MS = 500  # The master hangs up on a client that pings more often.
 FROM_MASTER = "offerd-refusal"  # A trailer that tells the master's own errors from gRPC's.
+LEADER = "offerd-leader"  # A trailer in which a standby names the master to try instead.
 
 CHANNEL_OPTIONS = (
     ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
@@ -38,6 +41,8 @@ STATUS_CODES: dict[type[OfferdError], grpc.StatusCode] = {
     Conflict: grpc.StatusCode.ALREADY_EXISTS,
     Superseded: grpc.StatusCode.ABORTED,
     Unauthenticated: grpc.StatusCode.UNAUTHENTICATED,
+    Forbidden: grpc.StatusCode.PERMISSION_DENIED,
+    OverLimit: grpc.StatusCode.RESOURCE_EXHAUSTED,
     Unreachable: grpc.StatusCode.UNAVAILABLE,
 }
 _ERRORS = {code: error for error, code in STATUS_CODES.items()}
@@ -48,7 +53,7 @@ _TRANSIENT = (
 )
 
 
-def open_channel(address: str) -> grpc.Channel:
+def open_channel(address: str, connection: Connection) -> grpc.Channel:
     """The operator's streams have no heartbeats, so only pings can tell of a frozen master."""
     keepalive = (
         ("grpc.keepalive_time_ms", PING_INTERVAL_MS),
@@ -56,11 +61,19 @@ def open_channel(address: str) -> grpc.Channel:
         ("grpc.http2.ping_timeout_ms", PING_TIMEOUT_MS),
         ("grpc.http2.max_pings_without_data", 0),  # Or they stop after two, on a quiet stream.
     )
+    if connection.tls:
+        return grpc.secure_channel(address, _trust(connection), (*CHANNEL_OPTIONS, *keepalive))
     return grpc.insecure_channel(address, (*CHANNEL_OPTIONS, *keepalive))
 
 
-def open_async_channel(address: str) -> grpc.aio.Channel:
+def open_async_channel(address: str, connection: Connection) -> grpc.aio.Channel:
+    if connection.tls:
+        return grpc.aio.secure_channel(address, _trust(connection), CHANNEL_OPTIONS)
     return grpc.aio.insecure_channel(address, CHANNEL_OPTIONS)
+
+
+def _trust(connection: Connection) -> grpc.ChannelCredentials:
+    return grpc.ssl_channel_credentials(connection.ca.encode() or None)
 
 
 def credentials(connection: Connection) -> tuple[tuple[str, str], ...]:
@@ -74,7 +87,10 @@ def translate(error: grpc.RpcError, address: str) -> OfferdError:
     if code in _TRANSIENT and FROM_MASTER not in trailers(error):
         cause = details.rpartition(": ")[2]
         return Unreachable(f"cannot reach the master at {address}: {cause}; is it running?")
-    return _ERRORS.get(code, OfferdError)(details)
+    refusal = _ERRORS.get(code, OfferdError)(details)
+    if isinstance(refusal, Unreachable):
+        refusal.leader = trailers(error).get(LEADER, "")
+    return refusal
 
 
 def trailers(error: grpc.RpcError) -> dict[str, str]:

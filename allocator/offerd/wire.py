@@ -63,6 +63,7 @@ def encode_command(command: Command) -> task_pb2.Command:
         cwd=command.cwd,
         kill_signal=command.kill_signal,
         kill_grace_seconds=command.kill_grace_seconds,
+        at_most_once=command.at_most_once,
     )
 
 
@@ -74,6 +75,7 @@ def decode_command(message: task_pb2.Command) -> Command:
         cwd=message.cwd,
         kill_signal=message.kill_signal or DEFAULT_KILL_SIGNAL,
         kill_grace_seconds=message.kill_grace_seconds if has_grace else DEFAULT_GRACE_SECONDS,
+        at_most_once=message.at_most_once,
     )
 
 
@@ -117,4 +119,4 @@ def decode_status(message: task_pb2.TaskStatus) -> Status:
     if message.state not in _STATES:
         raise Invalid(f"{message.state} is not a known task state")
     exit_code = message.exit_code if message.HasField("exit_code") else None
-    return Status(_STATES[message.state], exit_code, message.reason, message.message)
+    return Status(_STATES[message.state], exit_code, message.reason[:200], message.message[:4000])

@@ -12,7 +12,7 @@ from offerd.v1.framework_pb2_grpc import FrameworkServiceStub
 
 class EmulatedAgent:
     def __init__(self, connection, name, resources="cpus:4;mem:4096", agent_id=None, known=()):
-        self._channel = rpc.open_channel(connection.masters[0])
+        self._channel = rpc.open_channel(connection.masters[0], connection)
         self._outbox = SimpleQueue()
         register = agent_pb2.Register(
             agent_id=agent_id or name,
@@ -57,7 +57,7 @@ def emulated_framework(connection, **hello):
         outbox.put(framework_pb2.SubscribeRequest(calls=[kind]))
 
     call(hello=hello)
-    with rpc.open_channel(connection.masters[0]) as channel:
+    with rpc.open_channel(connection.masters[0], connection) as channel:
         stream = FrameworkServiceStub(channel).Subscribe(
             iter(outbox.get, None), metadata=rpc.credentials(connection)
         )

@@ -10,11 +10,14 @@ from offerd.v1.agent_pb2 import ConnectResponse
 async def test_one_huge_batch_is_sent_but_a_growing_backlog_closes_the_stream():
     stream = Stream(ConnectResponse)
     stream.draft(2 * MAX_BACKLOG_BYTES)
+    stream.seal()
     stream.release()
     stream.draft(MAX_BACKLOG_BYTES // 2)
+    stream.seal()
     stream.release()
     assert not stream.closed.done()
     stream.draft(MAX_BACKLOG_BYTES // 2)
+    stream.seal()
     stream.release()
     assert "too far behind" in str(stream.closed.result())
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import sqlite3
+from contextlib import suppress
 
 import pytest
 
@@ -12,8 +13,10 @@ from offerd.core.command import Command
 from offerd.core.resources import parse_resources
 from offerd.errors import Unreachable
 from offerd.master.config import MasterConfig
-from offerd.master.shell import Shell
-from offerd.master.store import Store, open_store
+from offerd.master.office import Office
+from offerd.master.stores.base import Member
+from offerd.master.stores.sqlite import SqliteStore
+from offerd.together import running
 from tests.live import wait_until
 
 
@@ -41,22 +44,28 @@ def submitted(job_id, padding=0):
 
 
 async def test_a_failed_commit_is_refused_and_leaves_no_trace(tmp_path):
-    with open_store(tmp_path):
-        pass
     database = sqlite3.connect(tmp_path / "state.db")
-    shell = Shell(MasterConfig(), Store(database))
-    shell.apply(submitted("first"))
-    await shell.committed()
+    member = Member("", "here:1", ())
+    office = Office(MasterConfig(), SqliteStore(database, tmp_path, member), member)
 
-    database.execute("PRAGMA max_page_count = 20")  # SQLite's own "disk is full".
-    shell.apply(submitted("too-large", padding=400_000))
-    with pytest.raises(Unreachable, match=r"could not store.*full"):
+    async def in_office():
+        while True:
+            with suppress(Unreachable):
+                return office.shell
+            await asyncio.sleep(0.01)
+
+    async with running(office.run()):
+        shell = await in_office()
+        shell.apply(submitted("first"))
         await shell.committed()
-    assert list(shell.state.jobs) == ["first"]
 
-    shell.apply(submitted("third"))
-    await asyncio.wait_for(shell.committed(), 60)
-    shell.stop()
+        database.execute("PRAGMA max_page_count = 20")  # SQLite's own "disk is full".
+        shell.apply(submitted("too-large", padding=400_000))
+        with pytest.raises(Unreachable, match=r"refuses work.*full"):
+            await shell.committed()
+
+        shell = await in_office()
+        shell.apply(submitted("third"))
+        await shell.committed()
+        assert list(shell.state.jobs) == ["first", "third"]
     database.close()
-    with open_store(tmp_path) as store:
-        assert {each.id for each in store.load() if isinstance(each, Job)} == {"first", "third"}

@@ -27,7 +27,9 @@ def test_the_protos_are_clean_under_buf_lint():
 
 @pytest.mark.parametrize("metadata", [(), (("authorization", "Bearer guess"),)])
 def test_every_call_needs_the_token(running_cluster, metadata):
-    with rpc.open_channel(running_cluster.connection.masters[0]) as channel:
+    with rpc.open_channel(
+        running_cluster.connection.masters[0], running_cluster.connection
+    ) as channel:
         for method in METHODS:
             with pytest.raises(grpc.RpcError) as refused:
                 list(channel.stream_stream(method)(iter([b""]), metadata=metadata))

@@ -79,13 +79,13 @@ def test_a_bad_config_names_the_file_and_the_cause(tmp_path, text, message):
     path = tmp_path / "master.toml"
     path.write_text(text + "\n")
     with pytest.raises(Invalid, match=f"master.toml.*{message.replace('?', '[?]')}"):
-        load_config(path)
+        load_config(path, {})
 
 
 def test_flags_override_a_config_saved_on_windows(tmp_path):
     path = tmp_path / "master.toml"
     text = "listen = 'localhost:1'\nhttp = 'localhost:2'\n\n[gate]\nmode = 'off'\nwindow = '2m'\n"
     path.write_text(text, encoding="utf-8-sig", newline="\r\n")
-    config = load_config(path, "strict", listen="localhost:3", http=None)
+    config = load_config(path, {"gate.mode": "strict", "listen": "localhost:3", "http": None})
     assert (config.listen, config.http) == ("localhost:3", "localhost:2")
     assert (config.gate.mode, config.gate.window_ms) == ("strict", 120_000)

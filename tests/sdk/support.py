@@ -55,7 +55,7 @@ def operator(cluster, method, **fields):
     """Call the operator API, and return its answer or its list of pages."""
     connection = cluster.connection
     request = getattr(operator_pb2, f"{method}Request")(**fields)
-    with rpc.open_channel(connection.masters[0]) as channel:
+    with rpc.open_channel(connection.masters[0], connection) as channel:
         answer = getattr(OperatorServiceStub(channel), method)(
             request, metadata=rpc.credentials(connection)
         )

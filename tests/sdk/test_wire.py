@@ -83,7 +83,12 @@ def books(cluster):
 
 @pytest.fixture
 def subscribe(running_cluster):
-    with rpc.open_channel(running_cluster.connection.masters[0]) as channel, ExitStack() as stack:
+    with (
+        rpc.open_channel(
+            running_cluster.connection.masters[0], running_cluster.connection
+        ) as channel,
+        ExitStack() as stack,
+    ):
 
         def subscribe(**fields):
             hello = pb.Hello(**{"name": "raw", "declares_requests": True} | fields)

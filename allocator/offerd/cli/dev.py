@@ -7,11 +7,16 @@ import typer
 
 from offerd.cli.master import (
     AdvertiseFlag,
+    CaFlag,
+    CertFlag,
     ConfigFlag,
+    EtcdFlag,
     GateFlag,
     HttpFlag,
     InsecureFlag,
+    KeyFlag,
     ListenFlag,
+    settings_from,
 )
 from offerd.cli.options import LogLevel, LogLevelFlag
 
@@ -20,6 +25,7 @@ commands = typer.Typer()
 
 @commands.command()
 def dev(
+    context: typer.Context,
     data_dir: Annotated[
         Path | None,
         typer.Option(metavar="DIR", help="Default: one where other commands find it unaided."),
@@ -35,6 +41,10 @@ def dev(
     config: ConfigFlag = None,
     gate: GateFlag = None,
     advertise: AdvertiseFlag = None,
+    etcd: EtcdFlag = "",
+    tls_cert: CertFlag = None,
+    tls_key: KeyFlag = None,
+    tls_ca: CaFlag = None,
     insecure: InsecureFlag = False,
     log_level: LogLevelFlag = LogLevel.WARNING,
 ) -> None:
@@ -45,11 +55,8 @@ def dev(
     from offerd.daemon import run_until_signalled
     from offerd.local import run_local_cluster
     from offerd.logs import start_logging
-    from offerd.master.config import load_config
 
-    settings = load_config(
-        config, gate, listen=listen, http=http, advertise=advertise, insecure=insecure
-    )
+    settings = settings_from(context.params)
 
     def announce(connection: Connection) -> None:
         typer.echo(f"offerd is serving at {connection.masters[0]}. Ctrl-C stops it.")

@@ -1,12 +1,16 @@
 """`offerd master`."""
 
+from collections.abc import Mapping
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from offerd.cli.options import LogLevel, LogLevelFlag
+
+if TYPE_CHECKING:
+    from offerd.master.config import MasterConfig
 
 commands = typer.Typer()
 
@@ -36,10 +40,37 @@ AdvertiseFlag = Annotated[
 InsecureFlag = Annotated[
     bool, typer.Option("--insecure", help="Allow addresses beyond loopback, unencrypted.")
 ]
+EtcdFlag = Annotated[
+    str, typer.Option(metavar="URL[,URL]", help="Keep the state in etcd, and stand for election.")
+]
+
+
+def _pem_flag(what: str) -> Any:
+    return typer.Option(metavar="FILE", help=f"{what}, in PEM. Default: what `offerd init` made.")
+
+
+CertFlag = Annotated[Path | None, _pem_flag("The server's certificate")]
+KeyFlag = Annotated[Path | None, _pem_flag("Its key")]
+CaFlag = Annotated[Path | None, _pem_flag("Its authority, for connection files")]
+
+
+def endpoints(etcd: str) -> list[str]:
+    return [url for url in map(str.strip, etcd.split(",")) if url]
+
+
+def settings_from(flags: Mapping[str, Any]) -> "MasterConfig":
+    """`master` and `dev` take the same flags, each of which stands for a key of the file."""
+    from offerd.master.config import load_config
+
+    given = {name: flags[name] for name in ("listen", "http", "advertise", "insecure")}
+    given |= {f"tls.{name}": flags[f"tls_{name}"] for name in ("cert", "key", "ca")}
+    given |= {"gate.mode": flags["gate"], "etcd.endpoints": endpoints(flags["etcd"])}
+    return load_config(flags["config"] and Path(flags["config"]), given)
 
 
 @commands.command()
 def master(
+    context: typer.Context,
     data_dir: Annotated[
         Path, typer.Option(metavar="DIR", help="Holds the state, and connection.toml.")
     ],
@@ -48,6 +79,10 @@ def master(
     config: ConfigFlag = None,
     gate: GateFlag = None,
     advertise: AdvertiseFlag = None,
+    etcd: EtcdFlag = "",
+    tls_cert: CertFlag = None,
+    tls_key: KeyFlag = None,
+    tls_ca: CaFlag = None,
     insecure: InsecureFlag = False,
     log_level: LogLevelFlag = LogLevel.INFO,
 ) -> None:
@@ -56,12 +91,9 @@ def master(
 
     from offerd.daemon import run_until_signalled
     from offerd.logs import start_logging
-    from offerd.master.config import load_config
     from offerd.master.server import serve
 
-    settings = load_config(
-        config, gate, listen=listen, http=http, advertise=advertise, insecure=insecure
-    )
+    settings = settings_from(context.params)
 
     async def serve_for_ever() -> None:
         async with serve(settings, data_dir):

@@ -120,7 +120,7 @@ class Dialer:
 
 
 def _greet(connection: Connection, address: str) -> Link:
-    channel, credentials = rpc.open_channel(address), rpc.credentials(connection)
+    channel, credentials = rpc.open_channel(address, connection), rpc.credentials(connection)
     stub = OperatorServiceStub(channel)
     try:
         with _translated(address):

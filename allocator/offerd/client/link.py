@@ -64,6 +64,7 @@ class Peer(Protocol):
 class Link:
     def __init__(self, connection: Connection, peer: Peer, due: asyncio.Event) -> None:
         self.connected = False
+        self._connection = connection
         self._masters = connection.masters
         self._credentials = rpc.credentials(connection)
         self._peer = peer
@@ -89,7 +90,7 @@ class Link:
 
     async def _converse(self, address: str) -> None:
         try:
-            async with rpc.open_async_channel(address) as channel:
+            async with rpc.open_async_channel(address, self._connection) as channel:
                 if self._delays is None:
                     await self._check_token(channel)
                 await self._subscribe(channel)

@@ -8,6 +8,7 @@ from offerd.core import events
 from offerd.core.books.records import Record
 from offerd.core.effects import Effect, SendOffers
 from offerd.core.handlers import (
+    absence,
     agents,
     frameworks,
     jobs,
@@ -26,8 +27,8 @@ from offerd.core.validate import validate
 
 HANDLERS: dict[type[events.Event], Callable[[State, Any], None]] = {
     events.AgentRegistered: agents.register,
-    events.AgentDisconnected: agents.disconnect,
-    events.AgentRemoved: agents.remove_on_request,
+    events.AgentDisconnected: absence.disconnect,
+    events.AgentRemoved: absence.remove_on_request,
     events.Drained: agents.drain,
     events.Undrained: agents.undrain,
     events.LoadReported: agents.report_load,
@@ -46,6 +47,7 @@ HANDLERS: dict[type[events.Event], Callable[[State, Any], None]] = {
     events.Reconciled: tasks.reconcile,
     events.JobSubmitted: jobs.submit,
     events.JobKilled: jobs.kill,
+    events.MasterStalled: timers.make_up_for_stall,
     events.RoleSet: roles.set_role,
 }
 

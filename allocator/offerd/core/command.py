@@ -19,6 +19,7 @@ class Command:
     cwd: str = ""  # Empty: the task's sandbox.
     kill_signal: str = DEFAULT_KILL_SIGNAL
     kill_grace_seconds: float = DEFAULT_GRACE_SECONDS
+    at_most_once: bool = False  # Its host stops it when the master has been silent for too long.
 
     def __post_init__(self) -> None:
         if not self.argv or not self.argv[0]:

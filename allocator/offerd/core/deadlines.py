@@ -1,5 +1,6 @@
 """Things that fall due. A cancelled one leaves nothing behind."""
 
+from collections import deque
 from collections.abc import Hashable, Iterator
 from typing import Generic, TypeVar
 
@@ -35,9 +36,34 @@ class Deadlines(Generic[Key]):
             if not self._by_time[due_ms]:
                 del self._by_time[due_ms]
 
+    def postpone(self, by_ms: int) -> None:
+        for key, due_ms in list(self._due_ms.items()):
+            self.set(key, due_ms + by_ms)
+
     def pop_due(self, now_ms: int) -> Iterator[Key]:
         while (due_ms := self.next_ms) is not None and due_ms <= now_ms:
             for key in list(self._by_time[due_ms]):
                 if self._due_ms.get(key) == due_ms:  # Acting on one may have cancelled another.
                     self.cancel(key)
                     yield key
+
+
+class PacedDeadlines(Deadlines[Key]):
+    """At most `per_minute` fall due in any minute. The others wait their turn."""
+
+    def __init__(self, per_minute: int) -> None:
+        super().__init__()
+        self._popped_ms: deque[int] = deque(maxlen=per_minute)
+
+    @property
+    def next_ms(self) -> int | None:
+        due_ms = super().next_ms
+        if due_ms is not None and len(self._popped_ms) == self._popped_ms.maxlen:
+            return max(due_ms, self._popped_ms[0] + 60_000)
+        return due_ms
+
+    def pop_due(self, now_ms: int) -> Iterator[Key]:
+        while (due_ms := self.next_ms) is not None and due_ms <= now_ms:
+            self.cancel(key := next(iter(self._by_time.peekitem(0)[1])))
+            self._popped_ms.append(now_ms)
+            yield key

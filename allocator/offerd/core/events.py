@@ -156,6 +156,13 @@ class JobKilled:
 
 
 @dataclass(frozen=True, slots=True)
+class MasterStalled:
+    """The master was frozen for so long, and could not have heard anyone return."""
+
+    for_ms: int
+
+
+@dataclass(frozen=True, slots=True)
 class RoleSet:
     role: RoleSettings
 
@@ -182,5 +189,6 @@ Event = (
     | Reconciled
     | JobSubmitted
     | JobKilled
+    | MasterStalled
     | RoleSet
 )

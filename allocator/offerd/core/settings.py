@@ -5,6 +5,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, Field, model_validator
 
+from offerd.core.durations import DAY_MS
 from offerd.core.fields import (
     Amounts,
     Constraints,
@@ -56,6 +57,16 @@ class TrackerSettings(Model):
     expire_after_ms: Period = Field(default=3_600_000, alias="expire_after")
 
 
+class Limits(Model):
+    """For each principal."""
+
+    queued_tasks: int = Field(default=100_000_000, ge=1)
+    open_jobs: int = Field(default=100_000, ge=1)
+    frameworks: int = Field(default=10_000, ge=1)
+    calls_per_second: float = Field(default=2000, gt=0)
+    stream_calls_per_second: float = Field(default=20_000, gt=0)
+
+
 class ChildDefaults(Model):
     """What a role may set for itself, and for each child that does not."""
 
@@ -93,16 +104,30 @@ class Settings(Model):
     offer_timeout_ms: Period = Field(default=30_000, alias="offer_timeout")
     take_back_after_ms: Period = Field(default=2000, alias="take_back_after")
     agent_timeout_ms: Period = Field(default=600_000, alias="agent_timeout")
+    unreachable_after_ms: Period = Field(default=75_000, alias="unreachable_after")
+    unreachable_per_minute: int = Field(default=20, ge=1, le=10**6)
     patience_ms: Duration = Field(default=30_000, alias="patience")
     exclude_from_shares: tuple[ResourceName, ...] = ()
     minimum_offer: ResourceText = parse_resources("cpus:0.01;mem:32")
     scorer: ScorerName = "safe-balance"
     keep_tasks: int = Field(default=100_000, ge=1)
     keep_jobs: int = Field(default=10_000, ge=1)
+    keep_for_ms: Period = Field(default=7 * DAY_MS, alias="keep_for")
+    limits: Limits = Limits()
     gate: GateSettings = GateSettings()
     tracker: TrackerSettings = TrackerSettings()
     roles: tuple[RoleSettings, ...] = Field(default=(), alias="role")
     pools: tuple[PoolSettings, ...] = Field(default=(), alias="pool")
+
+    @property
+    def silence_ms(self) -> int:
+        """How long a disconnected agent has before it is unreachable."""
+        return min(self.unreachable_after_ms, self.agent_timeout_ms)
+
+    @property
+    def lease_ms(self) -> int:
+        """An at-most-once task's time without its master. The margin is for the kill."""
+        return self.silence_ms * 4 // 5
 
     @model_validator(mode="after")
     def _check_unique(self) -> Self:

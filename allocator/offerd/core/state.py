@@ -3,6 +3,7 @@
 from collections import Counter, OrderedDict
 from collections.abc import Container, Hashable
 from random import Random
+from typing import Any
 
 from offerd.core.books.gangs import Gang
 from offerd.core.books.holds import NO_HOLDS
@@ -11,7 +12,7 @@ from offerd.core.books.pools import Pools
 from offerd.core.books.records import Job, Task
 from offerd.core.books.refusals import Filters
 from offerd.core.books.table import AgentTable
-from offerd.core.deadlines import Deadlines
+from offerd.core.deadlines import Deadlines, PacedDeadlines
 from offerd.core.effects import Effect
 from offerd.core.gate.gate import Gate
 from offerd.core.policy.quota import Quota
@@ -41,7 +42,8 @@ class State:
         self.quota = Quota(Roles(), self.agents)
         self.holds = NO_HOLDS
         self.filters = Filters()
-        self.absent_agents: Deadlines[Agent] = Deadlines()
+        self.silent_agents: Deadlines[Agent] = PacedDeadlines(settings.unreachable_per_minute)
+        self.unreachable_agents: Deadlines[Agent] = Deadlines()
         self.absent_frameworks: Deadlines[Framework] = Deadlines()
 
         self.offers: OrderedDict[str, Offer] = OrderedDict()  # The oldest first.
@@ -54,6 +56,8 @@ class State:
         self.jobs: dict[str, Job] = {}
         self.past_jobs: OrderedDict[str, Job] = OrderedDict()
         self.jobs_by_runner: Counter[str] = Counter()  # Past ones included.
+        self.open_jobs: Counter[str] = Counter()  # By principal.
+        self.queued_tasks: Counter[str] = Counter()  # Of jobs, by principal.
         self.job_tasks: dict[str, dict[int, Task]] = {}  # By job, then by index.
         self.runner_inbox: list[Task] = []  # Ended tasks that the job runners have yet to see.
 
@@ -75,6 +79,11 @@ class State:
         self.offer_outcomes: Counter[str] = Counter()
         self.rejections: Counter[str] = Counter()  # By predicate.
         self.task_counts: Counter[TaskState] = Counter()  # Live ones now; ended ones ever.
+
+    @property
+    def absences(self) -> tuple[Deadlines[Any], ...]:
+        """The timers that end in someone's being given up on."""
+        return self.silent_agents, self.unreachable_agents, self.absent_frameworks
 
     def emit(self, effect: Effect) -> None:
         self.effects.append(effect)

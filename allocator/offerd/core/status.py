@@ -8,6 +8,7 @@ class TaskState(StrEnum):
     PENDING = "pending"  # Part of a job, and not placed yet.
     STAGING = "staging"  # Booked, and on its way to the agent.
     RUNNING = "running"
+    UNREACHABLE = "unreachable"  # Its agent is silent. It may well be running.
     FINISHED = "finished"
     FAILED = "failed"
     KILLED = "killed"
@@ -20,11 +21,14 @@ class TaskState(StrEnum):
 
 TERMINAL = frozenset({TaskState.FINISHED, TaskState.FAILED, TaskState.KILLED, TaskState.LOST})
 
+LIVE = (TaskState.STAGING, TaskState.RUNNING, TaskState.UNREACHABLE)
+
 # Any other move is a repeat or came late, and is dropped: the first terminal state wins.
 TRANSITIONS: dict[TaskState, frozenset[TaskState]] = {
     TaskState.PENDING: frozenset({TaskState.STAGING, TaskState.KILLED}),
-    TaskState.STAGING: TERMINAL | {TaskState.RUNNING},
-    TaskState.RUNNING: TERMINAL,
+    TaskState.STAGING: TERMINAL | {TaskState.RUNNING, TaskState.UNREACHABLE},
+    TaskState.RUNNING: TERMINAL | {TaskState.UNREACHABLE},
+    TaskState.UNREACHABLE: TERMINAL | {TaskState.RUNNING},
     **dict.fromkeys(TERMINAL, frozenset()),
 }
 
@@ -38,6 +42,8 @@ class Reason(StrEnum):
     KILLED = "killed"
     TIME_LIMIT = "time_limit"
     GANG_FAILED = "gang_failed"
+    AGENT_UNREACHABLE = "agent_unreachable"
+    LEASE_EXPIRED = "lease_expired"
     AGENT_LOST = "agent_lost"
     LAUNCHER_LOST = "launcher_lost"
     UNKNOWN_TASK = "unknown_task"

@@ -9,7 +9,7 @@ from offerd.core.names import lineage
 from offerd.core.policy.quota import Quota
 from offerd.core.resources import Quantities, Resources
 from offerd.core.state import State
-from offerd.core.status import TaskState
+from offerd.core.status import LIVE
 
 
 def validate(state: State) -> None:
@@ -53,7 +53,8 @@ def _validate_agent(state: State, agent: Agent) -> None:
     assert _row(table.reserved, agent) == free.reserved.sizes
     assert _row(table.withheld, agent) == agent.withheld
     assert table.flags.of("connected")[agent.slot] == agent.connected
-    assert (agent in state.absent_agents) != agent.connected
+    assert (agent in state.silent_agents) == (agent.state == "disconnected")
+    assert (agent in state.unreachable_agents) == (agent.state == "unreachable")
     assert (agent.connected and not agent.drain) or not agent.offers
     assert all(agent in seat.yielded for seat in agent.turns)
 
@@ -87,7 +88,7 @@ def _validate_seat(state: State, seat: Seat) -> None:
 def _validate_tasks(state: State) -> None:
     live = {key: task for key, task in state.tasks.items() if not task.status.state.terminal}
     assert live == {key: task for agent in state.agents for key, task in agent.tasks.items()}
-    for each in (TaskState.STAGING, TaskState.RUNNING):
+    for each in LIVE:
         assert state.task_counts[each] == sum(task.status.state is each for task in live.values())
     for task in state.tasks.values():
         framework = state.frameworks.get(task.framework_id)
@@ -97,6 +98,10 @@ def _validate_tasks(state: State) -> None:
     for job in state.jobs.values():
         assert job.live == sum(task.id in live for task in state.job_tasks[job.id].values())
         assert (job.id in state.past_jobs) == (not job.pending and not job.live)
+    open_jobs = [job for job in state.jobs.values() if job.ended_ms is None]
+    assert +state.open_jobs == Counter(job.principal for job in open_jobs)
+    queued = (Counter({job.principal: job.pending}) for job in open_jobs)
+    assert +state.queued_tasks == sum(queued, Counter())
 
 
 def _validate_promises(state: State) -> None:

@@ -18,11 +18,11 @@ from offerd.demo.workload import SHAPE, Workload
 from offerd.logs import start_logging
 from offerd.master.config import MasterConfig
 from offerd.master.server import serve
+from offerd.together import running
 from offerd_agent.agent import run_agent
 from offerd_agent.config import AgentConfig
 from offerd_agent.load.host import find_host
 from offerd_agent.load.source import ProcessLoad
-from offerd_agent.together import running
 
 AGENTS = ("ash", "birch", "cedar")
 LOADED_AGENT = "birch"

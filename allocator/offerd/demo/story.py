@@ -18,7 +18,7 @@ from offerd.demo.stage import (
 )
 from offerd.demo.workload import SLEEP_SECONDS
 from offerd.errors import OfferdError
-from offerd_agent.together import running
+from offerd.together import running
 
 HEAVY, LIGHT = "trainer", "indexer"
 WEIGHTS = {HEAVY: 2, LIGHT: 1}

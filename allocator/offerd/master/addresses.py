@@ -6,6 +6,7 @@ from ipaddress import ip_address
 from typing import NamedTuple
 
 from offerd.errors import Conflict, Invalid
+from offerd.master.access.tls import Tls
 
 
 class Address(NamedTuple):
@@ -16,7 +17,7 @@ class Address(NamedTuple):
         return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
 
 
-def listen_on(flag: str, text: str, insecure: bool) -> socket.socket:
+def listen_on(flag: str, text: str, anywhere: bool) -> socket.socket:
     host, _, port = text.strip().rpartition(":")
     if not host or not port.isdecimal() or int(port) > 65_535:
         raise Invalid(f"{flag} must be HOST:PORT, such as 127.0.0.1:7050, not {text!r}")
@@ -25,10 +26,11 @@ def listen_on(flag: str, text: str, insecure: bool) -> socket.socket:
     except (OSError, UnicodeError) as error:
         raise Invalid(f"{flag} {text}: cannot resolve {host!r}: {error}") from None
     family, _, _, _, address = min(found)  # IPv4, where a name has both.
-    if not insecure and not ip_address(address[0]).is_loopback:
+    if not anywhere and not ip_address(address[0]).is_loopback:
         raise Invalid(
             f"{flag} {text} is beyond loopback, where the token and all commands would travel "
-            "unencrypted; pass --insecure if you trust that network"
+            "unencrypted; set TLS up with `offerd init`, or pass --insecure if you "
+            "trust that network"
         )
     try:
         return socket.create_server(address, family=family)
@@ -41,8 +43,10 @@ def bound_address(listener: socket.socket) -> Address:
     return Address(*listener.getsockname()[:2])
 
 
-def advertised(address: Address, host: str) -> Address:
+def advertised(address: Address, host: str, tls: Tls | None) -> Address:
     """The address that others should use."""
     if not host and ip_address(address.host).is_unspecified:
-        host = socket.gethostname()
+        host = (tls and tls.own_host()) or socket.gethostname()
+    elif not host and tls and address.host not in tls.hosts:
+        host = tls.own_host()  # Clients check the certificate against the name that they call.
     return Address(host or address.host, address.port)

@@ -1,11 +1,12 @@
 """The master's config file: the core's settings, and the shell's own."""
 
+from collections.abc import Mapping
 from pathlib import Path, PurePosixPath
-from typing import Annotated, Any
+from typing import Annotated, Self
 
-from pydantic import AfterValidator, Field
+from pydantic import AfterValidator, Field, model_validator
 
-from offerd.core.fields import Model, Period
+from offerd.core.fields import Duration, Model, Period
 from offerd.core.policy.roles import check_roles
 from offerd.core.settings import Settings
 from offerd.errors import Invalid
@@ -21,6 +22,31 @@ def _absolute(path: str) -> str:
 
 class MetricsSettings(Model):
     max_agents: int = Field(default=1000, ge=0)  # A larger cluster has no per-agent series.
+    token: bool = False  # Whether /metrics wants one.
+
+
+class TlsSettings(Model):
+    cert: Path | None = None  # With any intermediate certificates after it.
+    key: Path | None = None
+    ca: Path | None = None  # Copied into connection files.
+
+    @model_validator(mode="after")
+    def _check_complete(self) -> Self:
+        if (self.cert is None) != (self.key is None) or (self.ca and not self.cert):
+            raise Invalid("TLS needs both a certificate and its key")
+        return self
+
+
+class EtcdSettings(Model):
+    endpoints: tuple[str, ...] = ()  # URLs. With none, the state is kept in SQLite.
+    prefix: str = Field(default="/offerd", min_length=1)
+    lease_ms: Period = Field(default=3000, alias="lease")
+    compact_every_ms: Duration = Field(default=300_000, alias="compact_every")  # Zero: never.
+    ca: Path | None = None
+    cert: Path | None = None
+    key: Path | None = None
+    user: str = ""
+    password_file: Path | None = None
 
 
 class MasterConfig(Settings):
@@ -32,13 +58,16 @@ class MasterConfig(Settings):
     heartbeat_ms: Period = Field(default=5000, alias="heartbeat")
     report_ms: Period = Field(default=5000, alias="report")
     metrics: MetricsSettings = MetricsSettings()
+    tls: TlsSettings = TlsSettings()
+    etcd: EtcdSettings = EtcdSettings()
 
 
-def load_config(path: Path | None, gate_mode: str | None = None, **flags: Any) -> MasterConfig:
-    """Flags that were given override the file."""
-    config = check_model(MasterConfig, read_toml(path) if path else {}, str(path))
-    check_roles(config, str(path))
-    changes = {name: value for name, value in flags.items() if value}
-    if gate_mode:
-        changes["gate"] = config.gate.model_copy(update={"mode": gate_mode})
-    return config.model_copy(update=changes)
+def load_config(path: Path | None, flags: Mapping[str, object]) -> MasterConfig:
+    """Flags that were given override the file. They go by their keys, such as "gate.mode"."""
+    document = read_toml(path) if path else {}
+    check_roles(check_model(MasterConfig, document, str(path)), str(path))
+    for name, value in flags.items():
+        table, _, key = name.rpartition(".")
+        if value:
+            (document.setdefault(table, {}) if table else document)[key] = value
+    return check_model(MasterConfig, document, "the flags")

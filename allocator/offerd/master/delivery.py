@@ -5,6 +5,7 @@ from offerd.core import effects
 from offerd.core.books.parties import Offer
 from offerd.core.command import Command
 from offerd.core.state import State
+from offerd.master.access.registry import Registry
 from offerd.master.streams import Peers
 from offerd.v1 import agent_pb2, framework_pb2, task_pb2
 
@@ -14,7 +15,9 @@ class Delivery:
         self,
         agents: Peers[agent_pb2.ConnectResponse],
         frameworks: Peers[framework_pb2.SubscribeResponse],
+        registry: Registry,
     ) -> None:
+        self._registry = registry
         self._agents = agents
         self._frameworks = frameworks
         self._last_command: tuple[Command, task_pb2.Command, int] | None = None
@@ -64,11 +67,14 @@ class Delivery:
             self._last_command = effect.command, encoded, encoded.ByteSize()
         _, command, size = self._last_command
         task = effect.task
+        owner = self._registry.principals.get(task.principal)
         launch = self._agents.draft(task.agent_id, size).launches.add(
             launch_id=task.id,
             epoch=epoch,
             resources=wire.encode_resources(task.resources),
             command=command,
+            principal=task.principal,
+            unix_user=owner.unix_user if owner else "",
         )
         launch.command.env.update(effect.env)
 
@@ -78,5 +84,9 @@ class Delivery:
         update.task_id = effect.task_name
         update.status.CopyFrom(wire.encode_status(effect.status))
         if task := effect.task:
-            update.agent, update.launch_id = task.agent_name, task.id
+            update.agent, update.hostname, update.launch_id = (
+                task.agent_name,
+                task.hostname,
+                task.id,
+            )
             update.resources.extend(wire.encode_resources(task.resources))

@@ -86,6 +86,13 @@ def id_of(subject: Subject) -> str:
             return subject.id
 
 
+def owner_of(subject: Subject) -> str:
+    """The name of its principal."""
+    if isinstance(subject, Unplaced):
+        return subject.job.principal
+    return subject.info.principal if isinstance(subject, Framework) else subject.principal
+
+
 def _starting(keys: Iterable[str], prefix: str) -> list[str]:
     return [key for key in keys if key.startswith(prefix.lower())]
 

@@ -12,7 +12,7 @@ from offerd.core.handlers.offers import Outcome
 from offerd.core.placement.predicates import PREDICATES
 from offerd.core.resources import MILLI
 from offerd.core.state import State
-from offerd.core.status import TaskState
+from offerd.core.status import LIVE, TaskState
 from offerd.master.config import MetricsSettings
 from offerd.master.views.roles import list_roles
 
@@ -22,7 +22,7 @@ Samples = Iterable[tuple[Iterable[str], float]]
 
 
 class Metrics(Collector):
-    def __init__(self, state: Callable[[], State], settings: MetricsSettings) -> None:
+    def __init__(self, state: Callable[[], State | None], settings: MetricsSettings) -> None:
         self._state = state
         self._settings = settings
         self.registry = CollectorRegistry()
@@ -43,6 +43,9 @@ class Metrics(Collector):
 
     def collect(self) -> Iterator[Metric]:
         state = self._state()
+        yield _gauge("leader", "1 while this master leads, and can store.", [], [((), bool(state))])
+        if state is None:
+            return
         yield from _frameworks(state)
         yield from _resources(state)
         yield from _promises(state)
@@ -144,13 +147,11 @@ def _activity(state: State) -> Iterator[Metric]:
         "agents",
         "Agents by state.",
         ["state"],
-        (([each], agents[each]) for each in ("active", "draining", "disconnected")),
+        (([each], agents[each]) for each in ("active", "draining", "disconnected", "unreachable")),
     )
     counts = state.task_counts
     pending = sum(seat.pending for f in state.frameworks.values() for seat in f.seats.values())
-    live = {TaskState.PENDING: pending} | {
-        each: counts[each] for each in (TaskState.STAGING, TaskState.RUNNING)
-    }
+    live = {TaskState.PENDING: pending} | {each: counts[each] for each in LIVE}
     yield _gauge("tasks", "Tasks that have not ended.", ["state"], (([k], live[k]) for k in live))
     ended = {each: counts[each] for each in TaskState if each.terminal}
     yield _counter("tasks_ended", "Tasks that have ended.", "state", ended.items())

@@ -3,13 +3,15 @@
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable
 from itertools import count
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from offerd.core.books.records import Job, Task
 from offerd.master.lookup import Unplaced, id_of
-from offerd.master.shell import Shell
 from offerd.v1.agent_pb2 import OutputChunk
 from offerd.v1.operator_pb2 import ReadLogsResponse
+
+if TYPE_CHECKING:
+    from offerd.master.shell import Shell
 
 Send = Callable[[ReadLogsResponse], Awaitable[None]]
 
@@ -19,7 +21,7 @@ _MOST_READS = 256  # At a time, for one reader. This bounds the output that wait
 
 
 class OutputRelay:
-    def __init__(self, shell: Shell) -> None:
+    def __init__(self, shell: "Shell") -> None:
         self._shell = shell
         self._read_ids = count(1)
         self._answers: dict[tuple[str, int], asyncio.Future[OutputChunk]] = {}

@@ -1,71 +1,107 @@
-"""Owns the core. Each time the loop wakes, it stores one batch of effects and then sends it."""
+"""Owns the core for one term of office. It stores each batch of effects, and then sends it."""
 
 import asyncio
-import logging
-import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from random import Random
+from typing import Any
 
 from offerd.core import effects
 from offerd.core.allocator import Allocator
 from offerd.core.books.records import Record
-from offerd.core.events import Event
+from offerd.core.events import Event, MasterStalled
 from offerd.core.state import State
 from offerd.errors import OfferdError, Unreachable
-from offerd.master import codec
+from offerd.master.access.registry import Registry
+from offerd.master.clock import now_ms
 from offerd.master.config import MasterConfig
 from offerd.master.delivery import Delivery
 from offerd.master.metrics import Metrics
-from offerd.master.store import Store
-from offerd.master.streams import Peers
+from offerd.master.output import OutputRelay
+from offerd.master.stores import codec
+from offerd.master.stores.base import Store
+from offerd.master.streams import Peers, Stream
 from offerd.v1 import agent_pb2, framework_pb2
 
-log = logging.getLogger(__name__)
-
 _REPORTS_PER_HEARTBEAT = 3  # Answering every report would cost half as much again as taking it.
+_PULSE_MS = 500  # While anyone is absent the master wakes this often, to notice its own stalls.
+
+_Commit = asyncio.Future[OfferdError | None]
+
+
+async def open_shell(config: MasterConfig, store: Store, metrics: Metrics) -> "Shell":
+    """Rebuild the state. That is done in a thread, so that the lease is renewed meanwhile."""
+    records = await asyncio.to_thread(codec.decode_all, await store.load())
+    header = next((each for each in records if isinstance(each, codec.Header)), codec.Header())
+    header = replace(header, format=codec.FORMAT_VERSION, epoch=header.epoch + 1)
+    books = [each for each in records if isinstance(each, Record)]
+    core = await asyncio.to_thread(
+        Allocator, config, Random(), epoch=header.epoch, records=books, now_ms=now_ms()
+    )
+    shell = Shell(config, store, metrics, core, records)
+    shell.keep(header)
+    return shell
 
 
 class Shell:
-    def __init__(self, config: MasterConfig, store: Store) -> None:
-        self.config = config
+    def __init__(
+        self,
+        config: MasterConfig,
+        store: Store,
+        metrics: Metrics,
+        core: Allocator,
+        records: Sequence[codec.Stored],
+    ) -> None:
+        self.config, self.store, self.metrics = config, store, metrics
         self.agents = Peers(
             agent_pb2.ConnectResponse, config.report_ms / 1000, _REPORTS_PER_HEARTBEAT
         )
         self.frameworks = Peers(framework_pb2.SubscribeResponse, config.heartbeat_ms / 1000, 1)
-        self.metrics = Metrics(lambda: self.state, config.metrics)
-        self._store = store
-        self._delivery = Delivery(self.agents, self.frameworks)
+        self.registry = Registry(records, self.keep)
+        self.relay = OutputRelay(self)
+        self._core = core
+        self._delivery = Delivery(self.agents, self.frameworks, self.registry)
         self._loop = asyncio.get_running_loop()
-        self._clock_offset = time.time() - time.monotonic()
+        self._changes: dict[str, codec.Stored | None] = {}
+        self._due = asyncio.Event()
+        self._next: _Commit | None = None
+        self._last: _Commit | None = None
         self._timer: tuple[int, asyncio.TimerHandle] | None = None
-        self._next_flush: asyncio.Future[OfferdError | None] | None = None
         self._watchers: dict[str, set[asyncio.Event]] = {}
-        self._stopped = False
-        self._allocator = self._restore()
-        self.flush_soon()
+        self._bug: Exception | None = None
+        self._end: OfferdError | None = None
 
     @property
     def state(self) -> State:
         """For reading. Every change goes through `apply`."""
-        return self._allocator.state
+        return self._core.state
 
-    def now_ms(self) -> int:
-        """Time since the Unix epoch, which does not jump when the host's clock is set."""
-        return int((time.monotonic() + self._clock_offset) * 1000)
+    @property
+    def masters(self) -> list[str]:
+        return [member.address for member in self.store.members]
 
     def apply(self, event: Event) -> None:
+        if self._end:
+            raise self._end
+        self.flush_soon()
         try:
-            self._allocator.handle(event, self.now_ms())
+            self._core.handle(event, self._read_clock())
         except OfferdError:
             raise
         except Exception as error:
-            raise self._start_over(error) from None
+            self._bug = error  # The books may be half changed, so none of this may be stored.
+            raise Unreachable(f"the master failed, and rebuilds its state: {error!r}") from None
+
+    def keep(self, record: codec.Stored, kept: bool = True) -> None:
+        """Store or delete, in the next commit, a record that is not the core's."""
+        self._changes[codec.key_of(record)] = record if kept else None
         self.flush_soon()
 
     async def committed(self) -> None:
         """Wait until all that has been applied is stored. A reply waits for what it reflects."""
-        if self._next_flush and (error := await asyncio.shield(self._next_flush)):
+        commit = self._next or self._last
+        if error := self._end or (commit and await asyncio.shield(commit)):
             raise error
 
     async def catch_up(self) -> None:
@@ -86,32 +122,40 @@ class Shell:
                 del self._watchers[record_id]
 
     def flush_soon(self) -> None:
-        """Whatever else arrives in this turn of the loop joins the batch, with no timer."""
-        if self._next_flush is None and not self._stopped:
-            self._next_flush = self._loop.create_future()
-            self._loop.call_soon(self._flush)
+        """Whatever else arrives before the commit starts joins the batch, with no timer."""
+        if self._next is None:
+            self._next = self._loop.create_future()
+            self._due.set()
 
-    def stop(self) -> None:
-        self._flush()
-        self._stopped = True
-        self._disconnect_all(Unreachable("the master is stopping"))
+    async def run(self) -> None:
+        """Commit batch after batch, until one fails."""
+        while True:
+            await self._due.wait()
+            self._due.clear()
+            commit, self._last, self._next = self._next, self._next, None
+            assert commit
+            await self._store_and_send()
+            commit.set_result(None)
+            self._set_timer()
 
-    def _flush(self) -> None:
-        flushed, self._next_flush = self._next_flush, None
-        if flushed is None:
-            return
-        try:
-            self._store_and_send()
-        except Exception as error:
-            flushed.set_result(self._start_over(error))
-        else:
-            flushed.set_result(None)
-        self._set_timer()
+    def end(self, error: OfferdError) -> None:
+        """The books may be ahead of the store: drop them, and all that is unsent."""
+        self._end = error
+        for commit in (self._last, self._next):
+            if commit and not commit.done():
+                commit.set_result(error)
+        if self._timer:
+            self._timer[1].cancel()
+        self.agents.close(error)
+        self.frameworks.close(error)
+        self.registry.interrupt_all(error)
 
-    def _store_and_send(self) -> None:
+    async def _store_and_send(self) -> None:
+        if self._bug:
+            raise self._bug
         with self.metrics.round_seconds.time():
-            batch = self._allocator.settle(self.now_ms())
-        changes: dict[str, Record | None] = {}
+            batch = self._core.settle(self._read_clock())
+        changes, self._changes = self._changes, {}
         for effect in batch:
             if isinstance(effect, effects.Save):
                 changes[codec.key_of(effect.record)] = effect.record
@@ -119,45 +163,36 @@ class Shell:
                 changes[codec.key_of(effect.record)] = None
             else:
                 self._delivery.draft(self.state, effect)
+        sealed: list[Stream[Any]] = [*self.agents.seal(), *self.frameworks.seal()]
         if changes:
-            self._store.commit(changes)
-        self.agents.release()
-        self.frameworks.release()
+            await self.store.commit(
+                {key: codec.encode(record) if record else None for key, record in changes.items()}
+            )
+        self.store.check_lead()
+        for stream in sealed:
+            stream.release()
         for record in filter(None, changes.values()):
             for changed in self._watchers.get(record.id, ()):
                 changed.set()
 
+    def _read_clock(self) -> int:
+        time_ms = now_ms()
+        if (gap_ms := time_ms - self.state.now_ms) > 2 * _PULSE_MS:
+            self._core.handle(MasterStalled(gap_ms), time_ms)
+        return time_ms
+
     def _set_timer(self) -> None:
         """An early timer is harmless, so one is only ever moved forward."""
-        wake_ms = self._allocator.wake_at_ms
+        wake_ms = self._core.wake_at_ms
+        if wake_ms is not None and any(self.state.absences):
+            wake_ms = min(wake_ms, self.state.now_ms + _PULSE_MS)
         if wake_ms is None or (self._timer and self._timer[0] <= wake_ms):
             return
         if self._timer:
             self._timer[1].cancel()
-        delay = max(wake_ms - self.now_ms(), 1) / 1000
+        delay = max(wake_ms - now_ms(), 1) / 1000
         self._timer = wake_ms, self._loop.call_later(delay, self._wake)
 
     def _wake(self) -> None:
         self._timer = None
         self.flush_soon()
-
-    def _restore(self) -> Allocator:
-        records, epoch = self._store.load(), self._store.epoch
-        return Allocator(self.config, Random(), epoch=epoch, records=records, now_ms=self.now_ms())
-
-    def _start_over(self, cause: Exception) -> OfferdError:
-        """The books may be ahead of the store: drop them, and all that is unsent."""
-        log.error("rebuilding the state from the store", exc_info=cause)
-        error = Unreachable(f"the master could not store the change: {cause}")
-        if self._next_flush:
-            self._next_flush.set_result(error)
-            self._next_flush = None
-        self._disconnect_all(error)
-        serial = self.state.serial
-        self._allocator = self._restore()
-        self.state.serial = serial  # The epoch is the same, and no offer id may come twice.
-        return error
-
-    def _disconnect_all(self, error: OfferdError) -> None:
-        self.agents.close(error)
-        self.frameworks.close(error)

@@ -19,13 +19,16 @@ _ITEM_BYTES = 200  # A guess at a small item's size. Measuring would serialize i
 
 
 class Stream(Generic[Outgoing]):
-    """Messages are drafted as things happen, and released once the store has caught up."""
+    """Messages are drafted as things happen, sealed as a commit starts, and released after it."""
 
     def __init__(self, message_type: type[Outgoing]) -> None:
         self.silent_beats = 0
+        self.stamp: dict[str, Any] = {}  # Fields that every message carries.
         self._message_type = message_type
         self._drafts: list[Outgoing] = []
         self._draft_bytes = 0
+        self._sealed: list[Outgoing] = []
+        self._sealed_bytes = 0
         self._ready: deque[tuple[Outgoing, int]] = deque()
         self._ready_bytes = self._largest_bytes = 0
         self._finishing = False
@@ -35,7 +38,7 @@ class Stream(Generic[Outgoing]):
     def draft(self, extra_bytes: int = 0) -> Outgoing:
         """The message to add one item to."""
         if self._draft_bytes >= len(self._drafts) * BATCH_BYTES:
-            self._drafts.append(self._message_type())
+            self._drafts.append(self._message_type(**self.stamp))
         self._draft_bytes += _ITEM_BYTES + extra_bytes
         return self._drafts[-1]
 
@@ -43,16 +46,20 @@ class Stream(Generic[Outgoing]):
         """End with OK, after what has been drafted."""
         self._finishing = True
 
+    def seal(self) -> None:
+        self._sealed, self._sealed_bytes = self._drafts, self._draft_bytes
+        self._drafts, self._draft_bytes = [], 0
+
     def release(self) -> None:
+        batch, batch_bytes, self._sealed = self._sealed, self._sealed_bytes, []
         # The largest batch in the backlog does not count, or a huge one could never be sent.
-        self._largest_bytes = max(self._draft_bytes, self._largest_bytes if self._ready else 0)
-        if self._ready_bytes + self._draft_bytes - self._largest_bytes > MAX_BACKLOG_BYTES:
+        self._largest_bytes = max(batch_bytes, self._largest_bytes if self._ready else 0)
+        if self._ready_bytes + batch_bytes - self._largest_bytes > MAX_BACKLOG_BYTES:
             self.close(Unreachable("the stream fell too far behind; connect again"))
             return
-        for message in self._drafts:
-            self._ready.append((message, size := self._draft_bytes // len(self._drafts)))
+        for message in batch:
+            self._ready.append((message, size := batch_bytes // len(batch)))
             self._ready_bytes += size
-        self._drafts, self._draft_bytes = [], 0
         self._wake.set()
 
     def close(self, error: BaseException | None) -> None:
@@ -85,7 +92,7 @@ class Stream(Generic[Outgoing]):
             receive(message)
 
     async def _write(self, context: Any) -> None:
-        while self._ready or self._drafts or not self._finishing:
+        while self._ready or self._sealed or self._drafts or not self._finishing:
             if self._ready:
                 message, size = self._ready.popleft()
                 self._ready_bytes -= size
@@ -135,10 +142,12 @@ class Peers(Generic[Outgoing]):
         self._drafting.add(stream)
         return stream.draft(extra_bytes)
 
-    def release(self) -> None:
-        for stream in self._drafting:
-            stream.release()
-        self._drafting.clear()
+    def seal(self) -> set[Stream[Outgoing]]:
+        """Return the streams to release once all that has happened so far is stored."""
+        sealed, self._drafting = self._drafting, set()
+        for stream in sealed:
+            stream.seal()
+        return sealed
 
     def close(self, error: OfferdError) -> None:
         for stream in self.streams.values():

@@ -43,6 +43,7 @@ class Agent:
     free: Resources  # Neither offered nor used.
     has_reservations: bool
     connected: bool = False
+    unreachable: bool = False
     drain: Drain | None = None
     pools: dict[str, Pool] = field(default_factory=dict)  # Behind it, by resource.
     changed_at: int = 0  # The table's change count when `free` last changed.
@@ -60,7 +61,9 @@ class Agent:
 
     @property
     def state(self) -> str:
-        return "disconnected" if not self.connected else "draining" if self.drain else "active"
+        if self.connected:
+            return "draining" if self.drain else "active"
+        return "unreachable" if self.unreachable else "disconnected"
 
     def attribute(self, name: str) -> str | None:
         return self.info.attributes.get(name, self.info.name if name == HOST else None)

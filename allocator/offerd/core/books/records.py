@@ -26,6 +26,7 @@ class AgentInfo:
     hostname: str = ""
     attributes: Mapping[str, str] = field(default_factory=dict)
     version: str = ""
+    boot_id: str = ""
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,6 +58,7 @@ class FrameworkInfo:
     declares_requests: bool = False
     runs_jobs: bool = False  # A job runner, which lives in the core.
     offer_constraints: Mapping[str, OfferConstraints] = field(default_factory=dict)  # By role.
+    principal: str = ""
 
 
 @dataclass(eq=False, slots=True)
@@ -95,6 +97,8 @@ class Task:
     resources: ResourceText
     launched_ms: int
     command: Command | None  # Dropped once it runs. A job holds one for all its tasks.
+    principal: str = ""
+    at_most_once: bool = False
     hostname: str = ""
     request: str = ""  # The name of the request that it was launched for, if any.
     job_id: str = ""
@@ -103,6 +107,7 @@ class Task:
     rank: int = 0
     deadline_ms: int | None = None  # When its time limit runs out.
     status: Status = field(default=Status(TaskState.STAGING))
+    started_ms: int | None = None
     ended_ms: int | None = None
     kill_requested: bool = False
     kill_cause: Status | None = None  # Where the master itself wants it killed.
@@ -121,6 +126,7 @@ class Job:
     command: Command
     count: int = 1
     rules: Rules = NO_RULES
+    principal: str = ""
     submitted_ms: int = 0
     launched: int = 0
     cancelled: int = 0  # Killed before they were placed.

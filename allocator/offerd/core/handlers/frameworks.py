@@ -21,7 +21,7 @@ from offerd.core.handlers import offers, roles, tasks
 from offerd.core.names import check_name, check_role
 from offerd.core.resources import MILLI
 from offerd.core.state import State
-from offerd.errors import Invalid
+from offerd.errors import Invalid, OverLimit
 
 MAX_ROLES = 100
 
@@ -31,6 +31,7 @@ def subscribe(state: State, event: FrameworkSubscribed) -> None:
     framework = state.frameworks.get(info.id)
     _check(event, framework)
     if framework is None:
+        _check_number(state, info)
         framework = add(state, info)
     else:
         _void_offers(state, framework)
@@ -70,6 +71,12 @@ def _check(event: FrameworkSubscribed, framework: Framework | None) -> None:
     in_use |= {each.role for each in framework.requests.values()}
     if dropped := in_use - set(info.roles):
         raise Invalid(f"cannot leave role {min(dropped)!r} with tasks or requests still in it")
+
+
+def _check_number(state: State, info: FrameworkInfo) -> None:
+    most, others = state.settings.limits.frameworks, state.frameworks.values()
+    if len(others) >= most and sum(f.info.principal == info.principal for f in others) >= most:
+        raise OverLimit(f"you have {most:,} frameworks, which is the limit (limits.frameworks)")
 
 
 def add(state: State, info: FrameworkInfo) -> Framework:

@@ -19,11 +19,10 @@ from offerd.core.handlers import frameworks, launches, requests, tasks
 from offerd.core.names import check_name, check_role
 from offerd.core.state import State
 from offerd.core.status import Reason, Status, TaskState
-from offerd.errors import Invalid, NotFound
+from offerd.errors import Invalid, NotFound, OverLimit
 
 JOB_ID_DIGITS = 8
 MAX_COUNT = 100_000_000
-MAX_OPEN_JOBS = 100_000
 CANCELLED = Status(TaskState.KILLED, None, Reason.KILLED, "it was killed before it started")
 
 
@@ -45,6 +44,7 @@ def submit(state: State, event: JobSubmitted) -> None:
             (job.role,),
             declares_requests=True,
             runs_jobs=True,
+            principal=job.principal,
         )
         frameworks.subscribe(state, FrameworkSubscribed(runner))
     job.submitted_ms = state.now_ms
@@ -56,6 +56,8 @@ def submit(state: State, event: JobSubmitted) -> None:
 def enter(state: State, job: Job) -> None:
     state.jobs[job.id], state.job_tasks[job.id] = job, {}
     state.jobs_by_runner[runner_id(job.user, job.role)] += 1
+    state.open_jobs[job.principal] += job.ended_ms is None
+    state.queued_tasks[job.principal] += job.pending
 
 
 def _check(state: State, job: Job) -> None:
@@ -67,8 +69,17 @@ def _check(state: State, job: Job) -> None:
         raise Invalid(f"{job.count} tasks are no whole number of gangs of {job.rules.gang}")
     if not 1 <= job.count <= MAX_COUNT:
         raise Invalid(f"a job has from 1 to {MAX_COUNT:,} tasks, not {job.count:,}")
-    if len(state.jobs) - len(state.past_jobs) >= MAX_OPEN_JOBS:
-        raise Invalid(f"{MAX_OPEN_JOBS:,} jobs are open already; submit many tasks as one array")
+    limits, queued = state.settings.limits, state.queued_tasks[job.principal]
+    if state.open_jobs[job.principal] >= limits.open_jobs:
+        raise OverLimit(
+            f"you have {limits.open_jobs:,} open jobs, which is the limit (limits.open_jobs); "
+            "submit many tasks as one array"
+        )
+    if queued + job.count > limits.queued_tasks:
+        raise OverLimit(
+            f"you have {queued:,} tasks queued, and {job.count:,} more would pass the limit of "
+            f"{limits.queued_tasks:,} (limits.queued_tasks)"
+        )
 
 
 def _want(state: State, job: Job, total: int) -> None:
@@ -87,9 +98,11 @@ def take_offer(state: State, offer: Offer) -> None:
     booked = launches.book_tasks(state, accept)
     for index, task in zip(indexes, booked, strict=True):
         task.job_id, task.index, task.command = job.id, index, None
+        task.principal = job.principal
         state.job_tasks[job.id][index] = task
         tasks.launch(state, task)
     job.launched = indexes.stop
+    state.queued_tasks[job.principal] -= len(indexes)
     if not job.pending:
         _want(state, job, 0)
     state.emit(Save(job))
@@ -109,6 +122,7 @@ def kill(state: State, event: JobKilled) -> None:
     if job is None:
         raise NotFound(f"job {event.job_id!r} is unknown, or was forgotten")
     if job.pending:
+        state.queued_tasks[job.principal] -= job.pending
         job.cancelled = job.pending
         job.first_failure = job.first_failure or CANCELLED
         _want(state, job, 0)
@@ -123,8 +137,15 @@ def _save(state: State, job: Job) -> None:
         return
     job.ended_ms = state.now_ms
     state.past_jobs[job.id] = job
+    state.open_jobs[job.principal] -= 1
     while len(state.past_jobs) > state.settings.keep_jobs:
         _forget(state, next(iter(state.past_jobs.values())))
+
+
+def forget_old(state: State) -> None:
+    before_ms = state.now_ms - state.settings.keep_for_ms
+    while (job := next(iter(state.past_jobs.values()), None)) and (job.ended_ms or 0) < before_ms:
+        _forget(state, job)
 
 
 def _forget(state: State, job: Job) -> None:

@@ -135,6 +135,8 @@ def _new_task(state: State, offer: Offer, spec: TaskSpec, resources: Resources) 
         resources=resources,
         launched_ms=state.now_ms,
         command=spec.command,
+        principal=framework.info.principal,
+        at_most_once=spec.command.at_most_once,
         hostname=agent.info.hostname or agent.info.name,
         request=offer.request.name if offer.request else "",
         deadline_ms=None if limit_ms is None else state.now_ms + limit_ms,

@@ -141,6 +141,12 @@ def rescind(state: State, offer: Offer, reason: str, outcome: Outcome = Outcome.
         state.emit(Rescind(offer.seat.framework.info.id, offer.id, reason))
 
 
+def rescind_all(state: State, agent: Agent, reason: str) -> None:
+    state.demand_changed = True  # A hold on the agent must move.
+    for offer in list(agent.offers.values()):
+        rescind(state, offer, reason)
+
+
 def take_back(state: State, offer: Offer, reason: str, outcome: Outcome) -> None:
     """Rescind an offer that its framework sat on, which then waits for the others."""
     rescind(state, offer, reason, outcome)

@@ -12,7 +12,7 @@ from offerd.core.books.records import (
     RoleChange,
     Task,
 )
-from offerd.core.handlers import agents, frameworks, jobs, offers, roles, tasks
+from offerd.core.handlers import absence, agents, frameworks, jobs, offers, roles, tasks
 from offerd.core.state import State
 
 # Each refers only to those before it.
@@ -24,7 +24,7 @@ def restore(state: State, records: Sequence[Record]) -> None:
     for record in sorted(records, key=_precedence):
         match record:
             case AgentInfo():
-                agents.await_return(state, agents.add(state, record))
+                absence.begin(state, agents.add(state, record))
             case Drain():
                 state.agents.set_drain(state.agents.by_id[record.id], record)
             case FrameworkInfo(runs_jobs=True):

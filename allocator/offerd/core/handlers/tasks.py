@@ -39,7 +39,8 @@ def launch(state: State, task: Task) -> None:
 
 def update(state: State, event: LaunchUpdated) -> None:
     agent = state.agents.by_id.get(event.agent_id)
-    if agent and (task := agent.tasks.get(event.launch_id)):
+    task = agent.tasks.get(event.launch_id) if agent else None
+    if task and event.status.state is not TaskState.UNREACHABLE:  # That is for the master to say.
         advance(state, task, event.status)
     if event.status.state.terminal:
         state.emit(Confirm(event.agent_id, event.launch_id))
@@ -52,7 +53,11 @@ def advance(state: State, task: Task, status: Status) -> None:
         status = replace(task.kill_cause, exit_code=status.exit_code)
     state.task_counts[task.status.state] -= 1
     state.task_counts[status.state] += 1
-    task.status, task.command = status, None
+    task.status = status
+    if status.state is TaskState.RUNNING and task.started_ms is None:
+        task.started_ms = state.now_ms
+    if status.state is not TaskState.UNREACHABLE:
+        task.command = None  # The launch will never be repeated.
     state.emit(Save(task))
     framework = state.frameworks.get(task.framework_id)
     if framework and not framework.info.runs_jobs:
@@ -144,6 +149,14 @@ def retire(state: State, task: Task) -> None:
     state.emit(Save(task))
     while len(state.past_tasks) > state.settings.keep_tasks:
         forget(state, next(iter(state.past_tasks.values())))
+
+
+def forget_old(state: State) -> None:
+    before_ms = state.now_ms - state.settings.keep_for_ms
+    while (task := next(iter(state.past_tasks.values()), None)) and (
+        task.ended_ms or 0
+    ) < before_ms:
+        forget(state, task)
 
 
 def forget(state: State, task: Task) -> None:

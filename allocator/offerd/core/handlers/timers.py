@@ -1,7 +1,7 @@
 """What the passing of time does."""
 
-from offerd.core.events import TornDown
-from offerd.core.handlers import agents, frameworks, offers, tasks
+from offerd.core.events import MasterStalled, TornDown
+from offerd.core.handlers import absence, agents, frameworks, jobs, offers, tasks
 from offerd.core.state import State
 
 
@@ -14,8 +14,7 @@ def next_due_ms(state: State) -> int | None:
         state.gate.deadlines.next_ms,
         state.time_limits.next_ms,
         state.next_overdue_ms,
-        state.absent_agents.next_ms,
-        state.absent_frameworks.next_ms,
+        *(each.next_ms for each in state.absences),
     )
     return min((time for time in times if time is not None), default=None)
 
@@ -33,11 +32,16 @@ def run_due(state: State) -> None:
     state.gained |= dict.fromkeys(state.filters.expire(now_ms))
     for agent in state.gate.expire(now_ms):
         agents.review_load(state, agent)
-    for agent in state.absent_agents.pop_due(now_ms):
-        seconds = state.settings.agent_timeout_ms / 1000
-        agents.remove(state, agent, f"it did not return within {seconds:g} s")
+    absence.give_up_on_overdue(state)
     for framework in state.absent_frameworks.pop_due(now_ms):
         reason = f"it did not return within {framework.info.failover_ms / 1000:g} s"
         frameworks.tear_down(state, TornDown(framework.info.id, reason))
     state.offered.sweep(now_ms)
     state.used.sweep(now_ms)
+    jobs.forget_old(state)
+    tasks.forget_old(state)
+
+
+def make_up_for_stall(state: State, event: MasterStalled) -> None:
+    for timers in state.absences:
+        timers.postpone(event.for_ms)

@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from offerd.core.books.holds import AgentHold
+from offerd.core.books.records import AgentInfo
 from offerd.core.books.table import AgentTable
 from offerd.core.names import is_within, lineage
 from offerd.core.policy.roles import Roles
@@ -78,6 +79,11 @@ class Quota:
         for role in lineage(owner):
             if role in self.roles.promised:
                 self._update_claims(role)
+
+    def notice_agent(self, info: AgentInfo) -> None:
+        """Call when an agent has come or gone: its reservations count toward guarantees."""
+        for key in info.resources.reserved.sizes if info.resources.has_reservations else ():
+            self.notice_reservations(split_key(key)[1])
 
     def look_afresh(self) -> None:
         """Agents and their load change with no charge, so each pass counts what is free anew."""

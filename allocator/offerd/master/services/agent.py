@@ -7,88 +7,114 @@ from offerd import wire
 from offerd.core import events
 from offerd.core.books.records import AgentInfo
 from offerd.core.gate.load import GATED, Contention, Summary
+from offerd.core.names import check_name
 from offerd.core.status import Reason, TaskState
-from offerd.errors import Invalid
-from offerd.master.output import OutputRelay
-from offerd.master.services.guard import Context, rpc
+from offerd.errors import Forbidden, Invalid
+from offerd.master.access.records import Kind, hash_secret
+from offerd.master.clock import now_ms
+from offerd.master.services.guard import Call, Service, rpc
 from offerd.master.shell import Shell
+from offerd.master.streams import Stream
 from offerd.v1 import agent_pb2, agent_pb2_grpc
 from offerd.version import VERSION
 
 log = logging.getLogger(__name__)
 
+_AGENT_ID_DIGITS = 32
 
-class AgentService(agent_pb2_grpc.AgentServiceServicer):
-    def __init__(self, shell: Shell, relay: OutputRelay) -> None:
-        self._shell = shell
-        self._relay = relay
 
+class AgentService(Service, agent_pb2_grpc.AgentServiceServicer):
     @rpc
-    async def Connect(self, _: object, context: Context) -> None:
-        first = await context.read()
+    async def Connect(self, _: object, call: Call) -> None:
+        first = await call.context.read()
         if not isinstance(first, agent_pb2.ConnectRequest) or not first.HasField("register"):
             raise Invalid("an agent's first message must hold its registration")
-        shell, info = self._shell, _decode_info(first.register)
+        shell, info = call.shell, _decode_info(first.register)
+        _check_identity(call, info)
         shell.apply(events.AgentRegistered(info, first.register.launch_ids))
         stream = shell.agents.attach(info.id)
+        receive = partial(_receive, shell, info.id, stream)
         log.info("agent connected", extra={"agent": info.name, "resources": str(info.resources)})
         try:
-            shell.agents.draft(info.id).registered.CopyFrom(self._terms())
-            self._receive(info.id, first)
-            await stream.run(context, partial(self._receive, info.id))
+            stream.stamp["heard_clock_ms"] = first.clock_ms
+            shell.agents.draft(info.id).registered.CopyFrom(_terms(shell))
+            receive(first)
+            await stream.run(call.context, receive)
         finally:
             stream.close(None)
             if shell.agents.detach(info.id, stream):
-                self._part(info, first.register.transient)
+                _part(shell, info, first.register.transient)
 
-    def _part(self, info: AgentInfo, transient: bool) -> None:
-        shell = self._shell
-        shell.apply(events.AgentDisconnected(info.id))
-        if transient and not shell.state.agents.by_id[info.id].tasks:
-            shell.apply(events.AgentRemoved(info.id, "it stopped"))
-            log.info("agent left", extra={"agent": info.name})
-        else:
-            log.warning("agent disconnected", extra={"agent": info.name})
 
-    def _terms(self) -> agent_pb2.Registered:
-        shell = self._shell
-        return agent_pb2.Registered(
-            epoch=shell.state.epoch,
-            version=VERSION,
-            report_seconds=shell.config.report_ms / 1000,
-            heartbeat_seconds=shell.agents.heartbeat_seconds,
-            window_seconds=shell.config.gate.window_ms / 1000,
-        )
+def _check_identity(call: Call, info: AgentInfo) -> None:
+    """A host's own token is good for its name alone, and no other agent's is good for that name."""
+    caller, named = call.principal, call.shell.registry.principals.get(info.name)
+    if caller.kind is Kind.OPERATOR or caller == named:
+        return
+    if not caller.built_in:
+        raise Forbidden(f"this token is for the agent {caller.id!r}, not for {info.name!r}")
+    if named and named.kind is Kind.AGENT:
+        raise Forbidden(f"the agent {info.name!r} has a token of its own, and this is not it")
 
-    def _receive(self, agent_id: str, message: agent_pb2.ConnectRequest) -> None:
-        for update in message.updates:
-            event = events.LaunchUpdated(
-                agent_id, update.launch_id, wire.decode_status(update.status)
-            )
-            self._time_launch(event)
-            self._shell.apply(event)
-        if message.HasField("load"):
-            self._shell.apply(_decode_load(agent_id, message.load))
-        for chunk in message.output:
-            self._relay.receive(agent_id, chunk)
 
-    def _time_launch(self, event: events.LaunchUpdated) -> None:
-        """A short task's first update may be its last."""
-        task, status = self._shell.state.tasks.get(event.launch_id), event.status
-        started = status.state is TaskState.RUNNING or status.reason == Reason.EXITED
-        if task and task.status.state is TaskState.STAGING and started:
-            waited_ms = self._shell.now_ms() - task.launched_ms
-            self._shell.metrics.launch_seconds.observe(waited_ms / 1000)
+def _part(shell: Shell, info: AgentInfo, transient: bool) -> None:
+    shell.apply(events.AgentDisconnected(info.id))
+    if transient and not shell.state.agents.by_id[info.id].tasks:
+        shell.apply(events.AgentRemoved(info.id, "it stopped"))
+        log.info("agent left", extra={"agent": info.name})
+    else:
+        log.warning("agent disconnected", extra={"agent": info.name})
+
+
+def _terms(shell: Shell) -> agent_pb2.Registered:
+    return agent_pb2.Registered(
+        epoch=shell.state.epoch,
+        version=VERSION,
+        report_seconds=shell.config.report_ms / 1000,
+        heartbeat_seconds=shell.agents.heartbeat_seconds,
+        window_seconds=shell.config.gate.window_ms / 1000,
+        lease_seconds=shell.config.lease_ms / 1000,
+        masters=shell.masters,
+    )
+
+
+def _receive(
+    shell: Shell,
+    agent_id: str,
+    stream: Stream[agent_pb2.ConnectResponse],
+    message: agent_pb2.ConnectRequest,
+) -> None:
+    stream.stamp["heard_clock_ms"] = message.clock_ms
+    if message.renew_lease:
+        shell.agents.draft(agent_id).heard_clock_ms = message.clock_ms
+        shell.flush_soon()
+    for update in message.updates:
+        event = events.LaunchUpdated(agent_id, update.launch_id, wire.decode_status(update.status))
+        _time_launch(shell, event)
+        shell.apply(event)
+    if message.HasField("load"):
+        shell.apply(_decode_load(agent_id, message.load))
+    for chunk in message.output:
+        shell.relay.receive(agent_id, chunk)
+
+
+def _time_launch(shell: Shell, event: events.LaunchUpdated) -> None:
+    """A short task's first update may be its last."""
+    task, status = shell.state.tasks.get(event.launch_id), event.status
+    started = status.state is TaskState.RUNNING or status.reason == Reason.EXITED
+    if task and task.status.state is TaskState.STAGING and started:
+        shell.metrics.launch_seconds.observe((now_ms() - task.launched_ms) / 1000)
 
 
 def _decode_info(message: agent_pb2.Register) -> AgentInfo:
     return AgentInfo(
-        id=message.agent_id,
+        id=hash_secret(check_name("agent id", message.agent_id))[:_AGENT_ID_DIGITS],
         name=message.name,
         resources=wire.decode_resources(message.resources),
         hostname=message.hostname,
         attributes=dict(message.attributes),
         version=message.version,
+        boot_id=message.boot_id,
     )
 
 

@@ -9,10 +9,13 @@ from offerd.core import events
 from offerd.core.books.records import DEFAULT_FAILOVER_MS, FrameworkInfo
 from offerd.core.constraints import MAX_CONSTRAINTS, OfferConstraints, parse_constraints
 from offerd.core.durations import MAX_DURATION_MS, parse_duration
-from offerd.core.names import DEFAULT_ROLE
 from offerd.core.resources import MILLI, Entry, Resources, to_milli
 from offerd.errors import Invalid, StaleOffer
-from offerd.master.services.guard import Context, rpc
+from offerd.master.access.rate import RateLimit
+from offerd.master.access.rules import check_owner, permitted_role
+from offerd.master.clock import now_ms
+from offerd.master.office import Office
+from offerd.master.services.guard import Call, Service, rpc
 from offerd.master.shell import Shell
 from offerd.v1 import framework_pb2, framework_pb2_grpc
 from offerd.version import VERSION
@@ -20,19 +23,22 @@ from offerd.version import VERSION
 log = logging.getLogger(__name__)
 
 FRAMEWORK_ID_DIGITS = 12
+MAX_TASKS_PER_CALL = 10_000
 
 
-class FrameworkService(framework_pb2_grpc.FrameworkServiceServicer):
-    def __init__(self, shell: Shell) -> None:
-        self._shell = shell
+class FrameworkService(Service, framework_pb2_grpc.FrameworkServiceServicer):
+    def __init__(self, office: Office) -> None:
+        super().__init__(office)
+        limit = office.config.limits.stream_calls_per_second
+        self._rate = RateLimit(limit, "stream_calls_per_second")
 
     @rpc
-    async def Subscribe(self, _: object, context: Context) -> None:
-        first = await context.read()
+    async def Subscribe(self, _: object, call: Call) -> None:
+        first = await call.context.read()
         calls = first.calls if isinstance(first, framework_pb2.SubscribeRequest) else None
         if not calls or not calls[0].HasField("hello"):
             raise Invalid("a framework's first call must be hello")
-        shell, info = self._shell, self._subscribe(calls[0].hello)
+        shell, info = call.shell, _subscribe(call, calls[0].hello)
         del calls[0]
         stream = shell.frameworks.attach(info.id)
         facts = {"framework": info.name, "framework_id": info.id}
@@ -42,54 +48,64 @@ class FrameworkService(framework_pb2_grpc.FrameworkServiceServicer):
                 framework_id=info.id,
                 heartbeat_seconds=shell.frameworks.heartbeat_seconds,
                 version=VERSION,
+                masters=shell.masters,
             )
             shell.frameworks.draft(info.id).events.add(subscribed=subscribed)
-            self._receive(info.id, first)
-            await stream.run(context, partial(self._receive, info.id))
+            self._receive(call, info.id, first)
+            await stream.run(call.context, partial(self._receive, call, info.id))
         finally:
             if shell.frameworks.detach(info.id, stream):
                 shell.apply(events.FrameworkDisconnected(info.id))
                 log.info("framework disconnected", extra=facts)
 
-    def _subscribe(self, hello: framework_pb2.Hello) -> FrameworkInfo:
-        state = self._shell.state
-        if hello.framework_id:
-            state.framework(hello.framework_id)  # Only the master gives out ids.
-        framework_id = hello.framework_id or state.new_id(FRAMEWORK_ID_DIGITS, state.frameworks)
-        info = _decode_info(framework_id, hello)
-        self._shell.apply(events.FrameworkSubscribed(info, hello.suppressed_roles))
-        return info
-
-    def _receive(self, framework_id: str, message: framework_pb2.SubscribeRequest) -> None:
+    def _receive(
+        self, stream: Call, framework_id: str, message: framework_pb2.SubscribeRequest
+    ) -> None:
+        shell = stream.shell
+        self._rate.charge(stream.principal.id, max(len(message.calls), 1), now_ms())
         for call in message.calls:
-            if framework_id not in self._shell.state.frameworks:
+            if framework_id not in shell.state.frameworks:
                 return  # It was torn down, and its stream is about to end.
             try:
-                self._shell.apply(_decode_call(framework_id, call))
+                shell.apply(_decode_call(framework_id, call))
             except Invalid as error:
-                self._refuse(framework_id, call, framework_pb2.REFUSAL_CODE_INVALID, error)
+                _refuse(shell, framework_id, call, framework_pb2.REFUSAL_CODE_INVALID, error)
             except StaleOffer as error:
-                self._refuse(framework_id, call, framework_pb2.REFUSAL_CODE_STALE_OFFER, error)
-
-    def _refuse(
-        self,
-        framework_id: str,
-        call: framework_pb2.Call,
-        code: framework_pb2.RefusalCode.ValueType,
-        error: Exception,
-    ) -> None:
-        refusal = framework_pb2.Refusal(call_id=call.id, code=code, message=str(error))
-        self._shell.frameworks.draft(framework_id, refusal.ByteSize()).events.add(refusal=refusal)
-        self._shell.flush_soon()
+                _refuse(shell, framework_id, call, framework_pb2.REFUSAL_CODE_STALE_OFFER, error)
 
 
-def _decode_info(framework_id: str, hello: framework_pb2.Hello) -> FrameworkInfo:
+def _subscribe(call: Call, hello: framework_pb2.Hello) -> FrameworkInfo:
+    state, owner = call.shell.state, call.principal.id
+    if hello.framework_id:  # Only the master gives out ids.
+        owner = state.framework(hello.framework_id).info.principal
+        check_owner(call.principal, owner, f"framework {hello.framework_id}")
+    framework_id = hello.framework_id or state.new_id(FRAMEWORK_ID_DIGITS, state.frameworks)
+    roles = tuple(dict.fromkeys(permitted_role(call.principal, r) for r in hello.roles or [""]))
+    info = _decode_info(framework_id, hello, roles, owner)
+    call.shell.apply(events.FrameworkSubscribed(info, hello.suppressed_roles))
+    return info
+
+
+def _refuse(
+    shell: Shell,
+    framework_id: str,
+    call: framework_pb2.Call,
+    code: framework_pb2.RefusalCode.ValueType,
+    error: Exception,
+) -> None:
+    refusal = framework_pb2.Refusal(call_id=call.id, code=code, message=str(error))
+    shell.frameworks.draft(framework_id, refusal.ByteSize()).events.add(refusal=refusal)
+    shell.flush_soon()
+
+
+def _decode_info(
+    framework_id: str, hello: framework_pb2.Hello, roles: tuple[str, ...], principal: str
+) -> FrameworkInfo:
     minimum = None
     if hello.HasField("minimum_offer"):
         amounts = hello.minimum_offer.any_of.items()
         minimum = Resources.of(Entry(name, to_milli(name, amount)) for name, amount in amounts)
     has_failover = hello.HasField("failover_seconds")
-    roles = tuple(dict.fromkeys(hello.roles)) or (DEFAULT_ROLE,)
     return FrameworkInfo(
         id=framework_id,
         name=hello.name,
@@ -97,6 +113,7 @@ def _decode_info(framework_id: str, hello: framework_pb2.Hello) -> FrameworkInfo
         weight_milli=to_milli("weight", hello.weight) if hello.HasField("weight") else MILLI,
         failover_ms=parse_duration(hello.failover_seconds) if has_failover else DEFAULT_FAILOVER_MS,
         minimum_offer=minimum,
+        principal=principal,
         declares_requests=hello.declares_requests,
         offer_constraints={
             each.role or roles[0]: _decode_constraints(each) for each in hello.offer_constraints
@@ -115,6 +132,8 @@ def _decode_call(framework_id: str, call: framework_pb2.Call) -> events.Event:
     match call.WhichOneof("kind"):
         case "accept":
             accept = call.accept
+            if len(accept.tasks) > MAX_TASKS_PER_CALL:
+                raise Invalid(f"one accept launches at most {MAX_TASKS_PER_CALL:,} tasks")
             specs = [_decode_spec(spec) for spec in accept.tasks]
             refuse_ms = _refuse_ms(accept.refuse_seconds)
             return events.Accepted(framework_id, accept.offer_ids, specs, refuse_ms)

@@ -1,57 +1,112 @@
-"""What every call passes through: the token on its way in, and errors on their way out."""
+"""What every call passes through: the token on its way in, and the commit on its way out."""
 
 import asyncio
-import hmac
-from collections.abc import Awaitable, Callable
+import logging
+from collections.abc import Awaitable, Callable, Iterable
+from dataclasses import dataclass
 from functools import wraps
 from typing import Any
 
 import grpc
 
-from offerd.errors import OfferdError
-from offerd.rpc import FROM_MASTER, STATUS_CODES
+from offerd.errors import OfferdError, Unauthenticated, Unreachable
+from offerd.master.access.records import Principal
+from offerd.master.access.rules import OPEN_METHODS, check_method
+from offerd.master.clock import now_ms
+from offerd.master.office import Office
+from offerd.master.shell import Shell
+from offerd.rpc import FROM_MASTER, LEADER, STATUS_CODES
+
+log = logging.getLogger(__name__)
 
 Context = grpc.aio.ServicerContext[Any, Any]
 
+_NO_TOKEN = "send the header 'authorization: Bearer TOKEN'; connection.toml has the token"
+_MAX_DETAILS = 1000  # They travel in a header, and may quote what the caller sent.
 
-class TokenGuard(grpc.aio.ServerInterceptor):
-    """The master runs commands on request, so it wants the token even on loopback."""
 
-    def __init__(self, token: str) -> None:
-        self._expected = f"Bearer {token}".encode()
+@dataclass(frozen=True, slots=True)
+class Call:
+    shell: Shell
+    principal: Principal
+    context: Context
+
+    async def write(self, message: object) -> None:
+        await self.shell.committed()
+        await self.context.write(message)
+
+    def audit(self, action: str, subject: str, details: str = "") -> None:
+        who, peer = self.principal.id, self.context.peer()
+        self.shell.registry.log(now_ms(), who, peer, action, subject, details)
+        log.info(action, extra={"principal": who, "subject": subject, "details": details})
+
+
+class Service:
+    def __init__(self, office: Office) -> None:
+        self.office = office
+
+
+class Doorman(grpc.aio.ServerInterceptor):
+    """The master runs commands on request, so it wants a token even on loopback."""
+
+    def __init__(self, office: Office) -> None:
+        self._office = office
 
     async def intercept_service(
         self, continuation: Callable[[Any], Awaitable[Any]], handler_call_details: Any
     ) -> Any:
-        given = dict(handler_call_details.invocation_metadata).get("authorization", "")
-        if hmac.compare_digest(given.encode(), self._expected):
-            return await continuation(handler_call_details)
-        return _WRONG_TOKEN if given else _NO_TOKEN
+        method = handler_call_details.method
+        try:
+            if method not in OPEN_METHODS:
+                principal = _identify(self._office, handler_call_details.invocation_metadata)
+                check_method(principal, method)
+                if not method.endswith("/Connect"):
+                    self._office.call_rate.charge(
+                        principal.id, 1, now_ms()
+                    )  # Agents come in herds.
+        except OfferdError as error:
+            refusal = error
+
+            async def refuse(_: object, context: Context) -> None:
+                await _abort(context, refusal)
+
+            return grpc.stream_stream_rpc_method_handler(
+                refuse
+            )  # On the wire, all calls are alike.
+        return await continuation(handler_call_details)
 
 
-def _refusal(message: str) -> Any:
-    async def refuse(_: object, context: Context) -> None:
-        await context.abort(grpc.StatusCode.UNAUTHENTICATED, message)
-
-    return grpc.stream_stream_rpc_method_handler(refuse)  # On the wire, every call is of this kind.
-
-
-_NO_TOKEN = _refusal("send the header 'authorization: Bearer TOKEN'; connection.toml has the token")
-_WRONG_TOKEN = _refusal("the master does not accept this token; use its current connection.toml")
-_MAX_DETAILS = 1000  # They travel in a header, and may quote what the caller sent.
-
-
-def rpc(method: Callable[[Any, Any, Context], Awaitable[Any]]) -> Any:
-    """Mark a service's method, and give the caller each `OfferdError` as a status."""
+def rpc(method: Callable[[Any, Any, Call], Awaitable[Any]]) -> Any:
+    """Mark a service's method. Its answer waits for the store, and its errors become statuses."""
 
     @wraps(method)
-    async def guarded(self: object, request: object, context: Context) -> Any:
+    async def guarded(self: Service, request: object, context: Context) -> Any:
         try:
-            return await method(self, request, context)
+            principal = _identify(self.office, context.invocation_metadata() or ())
+            shell = self.office.shell
+            with shell.registry.serving(principal):
+                answer = await method(self, request, Call(shell, principal, context))
+            await shell.committed()
         except OfferdError as error:
-            code = STATUS_CODES.get(type(error), grpc.StatusCode.FAILED_PRECONDITION)
-            await context.abort(code, str(error)[:_MAX_DETAILS], ((FROM_MASTER, "1"),))
+            await _abort(context, error)
         except (grpc.aio.InternalError, asyncio.InvalidStateError):
             return None  # The caller has gone.
+        return answer
 
     return guarded
+
+
+def _identify(office: Office, metadata: Iterable[Any]) -> Principal:
+    header = dict(iter(metadata)).get("authorization", "")
+    if not header.startswith("Bearer "):
+        raise Unauthenticated(_NO_TOKEN)
+    return office.shell.registry.identify(header.removeprefix("Bearer "))
+
+
+async def _abort(context: Context, error: OfferdError) -> None:
+    code = STATUS_CODES.get(type(error), grpc.StatusCode.FAILED_PRECONDITION)
+    trailers = (
+        (FROM_MASTER, "1"),
+        (LEADER, error.leader if isinstance(error, Unreachable) else ""),
+    )
+    await context.abort(code, str(error)[:_MAX_DETAILS], trailers)

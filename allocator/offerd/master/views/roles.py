@@ -18,9 +18,9 @@ _INHERITABLE = ("weight", "limit", "time_limit", "max_time_limit")
 _FIELDS = (*_INHERITABLE, "guarantee", "children", *(f"children.{each}" for each in _INHERITABLE))
 
 
-def list_roles(state: State) -> list[Role]:
+def list_roles(state: State, given_to_users: Iterable[str] = ()) -> list[Role]:
     in_use = (role for framework in state.frameworks.values() for role in framework.seats)
-    named = {*in_use, *state.quota.roles.declared, *_reservations(state)}
+    named = {*in_use, *given_to_users, *state.quota.roles.declared, *_reservations(state)}
     roles = {each for role in named for each in lineage(role)}
     return describe_roles(state, sorted(roles, key=lambda role: role.split("/")))
 

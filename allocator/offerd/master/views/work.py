@@ -9,7 +9,7 @@ from offerd.core.books.parties import Framework
 from offerd.core.books.records import Job, Task
 from offerd.core.handlers.jobs import CANCELLED, runner_id, runner_name
 from offerd.core.state import State
-from offerd.core.status import Status, TaskState
+from offerd.core.status import LIVE, Status, TaskState
 from offerd.master.lookup import Subject, Unplaced, id_of
 from offerd.v1 import operator_pb2
 
@@ -87,7 +87,7 @@ def progress(subject: Job | Task | Unplaced) -> operator_pb2.WatchResponse:
         failure = subject.first_failure
     else:
         status = status_of(subject)
-        counts = {TaskState.RUNNING if status.state is TaskState.STAGING else status.state: 1}
+        counts = {TaskState.RUNNING if status.state in LIVE else status.state: 1}
         failed = status.state.terminal and status.state is not TaskState.FINISHED
         failure = status if failed else None
     response = operator_pb2.WatchResponse(

@@ -19,7 +19,7 @@ class Connected(Predicate):
         return only(query.state.agents.flags.of("connected"))
 
     def why(self, query: Query, agent: Agent) -> str:
-        return "not connected to the master"
+        return "unreachable" if agent.unreachable else "not connected to the master"
 
     def advice(self, query: Query, agents: Sequence[Agent]) -> str:
         return "Start the disconnected agents again, or check their link to the master."

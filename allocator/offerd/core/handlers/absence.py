@@ -1,0 +1,82 @@
+"""An agent that falls silent is disconnected, then unreachable, then gone."""
+
+from offerd.core.books.parties import Agent
+from offerd.core.books.refusals import end_waits
+from offerd.core.durations import format_duration
+from offerd.core.effects import Forget
+from offerd.core.events import AgentDisconnected, AgentRemoved
+from offerd.core.handlers import offers, tasks
+from offerd.core.state import State
+from offerd.core.status import Reason, Status, TaskState
+from offerd.errors import Invalid
+
+
+def disconnect(state: State, event: AgentDisconnected) -> None:
+    agent = state.agents.by_id.get(event.agent_id)
+    if agent and agent.connected:
+        offers.rescind_all(state, agent, "its agent disconnected")
+        begin(state, agent)
+
+
+def begin(state: State, agent: Agent) -> None:
+    state.agents.set_connected(agent, False)
+    state.silent_agents.set(agent, state.now_ms + state.settings.silence_ms)
+
+
+def end(state: State, agent: Agent) -> None:
+    agent.unreachable = False
+    state.silent_agents.cancel(agent)
+    state.unreachable_agents.cancel(agent)
+
+
+def give_up_on_overdue(state: State) -> None:
+    """Only the first step is paced, and the second follows it at a fixed distance."""
+    for agent in state.silent_agents.pop_due(state.now_ms):
+        _mark_unreachable(state, agent)
+    for agent in state.unreachable_agents.pop_due(state.now_ms):
+        timeout = format_duration(state.settings.agent_timeout_ms)
+        remove(state, agent, f"it did not return within {timeout}")
+
+
+def _mark_unreachable(state: State, agent: Agent) -> None:
+    settings, silent = state.settings, f"agent {agent.info.name} is silent"
+    agent.unreachable = True
+    rest_ms = settings.agent_timeout_ms - settings.silence_ms
+    state.unreachable_agents.set(agent, state.now_ms + rest_ms)
+    unknown = Status(TaskState.UNREACHABLE, None, Reason.AGENT_UNREACHABLE, silent)
+    stopped = Status(TaskState.LOST, None, Reason.LEASE_EXPIRED, f"{silent}, and has stopped it")
+    for task in list(agent.tasks.values()):
+        tasks.advance(state, task, stopped if task.at_most_once else unknown)
+
+
+def remove_on_request(state: State, event: AgentRemoved) -> None:
+    agent = state.agents.by_id[event.agent_id]
+    if agent.connected:
+        raise Invalid(f"agent {agent.info.name!r} is connected; stop it first")
+    if not agent.unreachable and any(task.at_most_once for task in agent.tasks.values()):
+        raise Invalid(
+            f"agent {agent.info.name!r} may still run at-most-once tasks; "
+            "wait until it shows as unreachable"
+        )
+    remove(state, agent, event.reason)
+
+
+def remove(state: State, agent: Agent, reason: str) -> None:
+    """Forget an agent that is disconnected."""
+    for task in list(agent.tasks.values()):
+        tasks.lose(state, task, f"agent {agent.info.name} is gone: {reason}")
+    state.filters.clear_agent(agent)
+    end_waits(agent)
+    for framework in state.frameworks.values():
+        for seat in framework.seats.values():
+            seat.forget_declines(agent)
+    if agent.drain:
+        state.emit(Forget(agent.drain))
+    state.gained.pop(agent, None)
+    state.cooling.pop(agent, None)
+    end(state, agent)
+    state.gate.forget(agent)
+    state.sorter.remove_total(agent.info.resources.quantities)
+    state.agents.remove(agent)
+    state.quota.notice_agent(agent.info)
+    state.emit(Forget(agent.info))

@@ -1,0 +1,50 @@
+"""What each kind of principal may do."""
+
+from offerd.core.names import DEFAULT_ROLE, check_role, is_within
+from offerd.errors import Forbidden
+from offerd.master.access.records import Kind, Principal
+
+OPEN_METHODS = frozenset({"/grpc.health.v1.Health/Check"})
+
+_ANYONE, _USERS = frozenset(Kind), frozenset({Kind.USER, Kind.OPERATOR})
+_VIEWS = "ListTasks ListAgents ListFrameworks ListRelations ListRoles ListPools Explain Watch"
+_OWN_WORK = "SubmitJob Kill ReadLogs"
+# A method that is not named here is for operators alone.
+_ALLOWED = {
+    "/grpc.reflection.v1alpha.ServerReflection/ServerReflectionInfo": _ANYONE,
+    "/offerd.v1.OperatorService/GetCluster": _ANYONE,
+    "/offerd.v1.AgentService/Connect": frozenset({Kind.AGENT, Kind.OPERATOR}),
+    "/offerd.v1.FrameworkService/Subscribe": _USERS,
+    **{f"/offerd.v1.OperatorService/{name}": _USERS for name in f"{_VIEWS} {_OWN_WORK}".split()},
+}
+
+
+def check_method(principal: Principal, method: str) -> None:
+    allowed = _ALLOWED.get(method, {Kind.OPERATOR})
+    if principal.kind not in allowed:
+        kinds = " and ".join(f"{kind}s" for kind in sorted(allowed))
+        raise Forbidden(
+            f"{method.rpartition('/')[2]} is for {kinds}, and this is the token of "
+            f"{principal.kind} {principal.id}"
+        )
+
+
+def permitted_role(principal: Principal, role: str) -> str:
+    """Return the role, or the principal's default where it is empty."""
+    if principal.kind is Kind.OPERATOR:
+        return role or DEFAULT_ROLE
+    if not role:
+        return principal.roles[0]
+    if not any(is_within(check_role(role), own) for own in principal.roles):
+        own_roles = ", ".join(principal.roles)
+        raise Forbidden(f"{principal.id} may not use role {role!r}, only {own_roles} and below")
+    return role
+
+
+def owns(principal: Principal, owner: str) -> bool:
+    return principal.kind is Kind.OPERATOR or principal.id == owner
+
+
+def check_owner(principal: Principal, owner: str, what: str) -> None:
+    if not owns(principal, owner):
+        raise Forbidden(f"{what} belongs to {owner}, not to {principal.id}")

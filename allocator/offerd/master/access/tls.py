@@ -1,0 +1,75 @@
+"""The certificate that the master's listeners present."""
+
+import socket
+import ssl
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from pathlib import Path
+
+import grpc
+from cryptography import x509
+
+from offerd.errors import Invalid
+from offerd.master.config import TlsSettings
+
+DIRECTORY = "tls"  # Where `offerd init` puts these three, in the data directory.
+CERT_FILE, KEY_FILE, CA_FILE = "server.pem", "server.key", "ca.pem"
+
+
+@dataclass(frozen=True, slots=True)
+class Tls:
+    for_grpc: grpc.ServerCredentials
+    for_http: ssl.SSLContext
+    ca: str  # PEM, for connection files. Empty where clients trust the issuer anyway.
+    hosts: list[str]  # That the certificate is good for.
+
+    def own_host(self) -> str:
+        """The name to advertise, for a master that listens on every address."""
+        mine = [name for name in (socket.getfqdn(), socket.gethostname()) if name in self.hosts]
+        return next(iter([*mine, *(host for host in self.hosts if "*" not in host)]), "")
+
+
+def load_tls(settings: TlsSettings, data_dir: Path) -> Tls | None:
+    if settings.cert is None:
+        made = data_dir / DIRECTORY
+        if not (made / CERT_FILE).exists():
+            return None
+        settings = TlsSettings(cert=made / CERT_FILE, key=made / KEY_FILE, ca=made / CA_FILE)
+    cert, key, ca = settings.cert, settings.key, settings.ca
+    assert cert
+    assert key
+    chain, secret, authority = (_read(path) if path else b"" for path in (cert, key, ca))
+    leaf = _first_certificate(cert, chain)
+    if ca:
+        _first_certificate(ca, authority)
+    if leaf.not_valid_after_utc < datetime.now(UTC):
+        raise Invalid(f"the certificate in {cert} expired on {leaf.not_valid_after_utc:%Y-%m-%d}")
+    context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    try:
+        context.load_cert_chain(cert, key, password="")
+    except ssl.SSLError:
+        raise Invalid(f"{key} is not the key of {cert}, in PEM and with no password") from None
+    credentials = grpc.ssl_server_credentials([(secret, chain)])
+    return Tls(credentials, context, authority.decode(errors="replace"), _hosts(cert, leaf))
+
+
+def _read(path: Path) -> bytes:
+    try:
+        return path.read_bytes()
+    except OSError as error:
+        raise Invalid(f"cannot read {path}: {error.strerror}") from None
+
+
+def _first_certificate(path: Path, content: bytes) -> x509.Certificate:
+    try:
+        return x509.load_pem_x509_certificate(content)
+    except ValueError:
+        raise Invalid(f"{path} holds no certificate in PEM form") from None
+
+
+def _hosts(path: Path, certificate: x509.Certificate) -> list[str]:
+    try:
+        names = certificate.extensions.get_extension_for_class(x509.SubjectAlternativeName).value
+    except x509.ExtensionNotFound:
+        raise Invalid(f"the certificate in {path} has no subject alternative name") from None
+    return [str(name.value) for name in names if isinstance(name, x509.DNSName | x509.IPAddress)]

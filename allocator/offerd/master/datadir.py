@@ -1,0 +1,62 @@
+"""A master's data directory: its lock, its identity and its own two connection files."""
+
+import fcntl
+import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+
+from offerd.connection import FILE_NAME, Connection, write_private
+from offerd.errors import Conflict, Invalid
+from offerd.master.access.records import Kind, Principal, hash_secret
+from offerd.master.access.registry import new_token
+
+AGENT_FILE_NAME = "agent.toml"
+_BUILT_IN = {AGENT_FILE_NAME: ("agents", Kind.AGENT), FILE_NAME: ("admin", Kind.OPERATOR)}
+
+
+class DataDir:
+    """The tokens in these files are always good. To replace one, delete its file and restart."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._tokens = {
+            name: Connection.read(path / name).token if (path / name).exists() else new_token()
+            for name in _BUILT_IN
+        }
+
+    def master_id(self) -> str:
+        """Tells one of several masters from the others, across restarts."""
+        file = self.path / "master-id"
+        if not file.exists():
+            write_private(file, secrets.token_hex(4).encode())
+        return file.read_text().strip()
+
+    def principals(self, master_id: str) -> tuple[Principal, ...]:
+        suffix = f"@{master_id}" if master_id else ""
+        return tuple(
+            Principal(name + suffix, kind, hash_secret(self._tokens[file]), built_in=True)
+            for file, (name, kind) in _BUILT_IN.items()
+        )
+
+    def publish(self, cluster: Connection) -> Connection:
+        """Write the files, each with its own token, and return the operator's."""
+        for name, token in self._tokens.items():
+            replace(cluster, token=token).write(self.path / name)
+        return replace(cluster, token=self._tokens[FILE_NAME])
+
+
+@contextmanager
+def claim_data_dir(path: Path) -> Iterator[DataDir]:
+    try:
+        path.mkdir(mode=0o700, parents=True, exist_ok=True)
+        lock = (path / "lock").open("a")
+    except OSError as error:
+        raise Invalid(f"cannot use {path} as the data directory: {error.strerror}") from None
+    with lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise Conflict(f"another master is using {path}") from None
+        yield DataDir(path)

@@ -1,0 +1,101 @@
+"""Stands for election, and runs a shell for each term that this master wins."""
+
+import asyncio
+import logging
+from dataclasses import replace
+
+from offerd.errors import Invalid, Unreachable
+from offerd.master.access.rate import RateLimit
+from offerd.master.clock import now_ms
+from offerd.master.config import MasterConfig
+from offerd.master.metrics import Metrics
+from offerd.master.shell import Shell, open_shell
+from offerd.master.stores.base import Member, Store
+from offerd.rpc import backoff_seconds
+from offerd.together import run_together
+
+log = logging.getLogger(__name__)
+
+_STEADY_MS = 10_000  # After a term this long, the next starts without delay.
+
+
+class Office:
+    def __init__(self, config: MasterConfig, store: Store, member: Member) -> None:
+        self.config, self.store, self.member = config, store, member
+        self.metrics = Metrics(lambda: self._shell.state if self._shell else None, config.metrics)
+        self.call_rate = RateLimit(config.limits.calls_per_second, "calls_per_second")
+        self.trouble = ""  # Why the last term ended, until another begins or another master leads.
+        self._shell: Shell | None = None
+
+    @property
+    def shell(self) -> Shell:
+        """Raises `Unreachable` unless this master is certain that it leads."""
+        if self._shell:
+            self.store.check_lead()
+            return self._shell
+        leader = self.store.leader
+        if leader is None or leader == self.member:
+            raise Unreachable(self.trouble or "the masters are electing a leader")
+        refusal = Unreachable(f"{self.member.address} is a standby; the leader is {leader.address}")
+        refusal.leader = leader.address
+        raise refusal
+
+    async def run(self) -> None:
+        """Only `Invalid` ends this: state or settings that no retry would cure."""
+        delays = backoff_seconds(longest=1)
+        while True:
+            started_ms = now_ms()
+            try:
+                await self._serve_one_term()
+            except Invalid:
+                raise
+            except Unreachable as error:
+                self._note(f"the master refuses work until it can store it: {error}")
+            except Exception as error:
+                self._note(f"the master failed, and rebuilds its state: {error!r}", error)
+            finally:
+                if shell := self._shell:
+                    self._shell = None
+                    shell.end(Unreachable(self.trouble or "the master is stopping"))
+                await self.store.resign()
+            if now_ms() - started_ms > _STEADY_MS:
+                delays = backoff_seconds(longest=1)
+            await asyncio.sleep(next(delays))
+
+    async def _serve_one_term(self) -> None:
+        await self.store.lead()
+        shell = await open_shell(self.config, self.store, self.metrics)
+        await run_together(shell.run(), self._take_office(shell))
+
+    async def _take_office(self, shell: Shell) -> None:
+        self._admit_members(shell)
+        await shell.committed()
+        self._shell, self.trouble = shell, ""
+        log.info("leading", extra={"epoch": shell.state.epoch})
+        await run_together(
+            shell.agents.keep_alive(shell.flush_soon),
+            shell.frameworks.keep_alive(shell.flush_soon),
+            self._follow_store(shell),
+        )
+
+    async def _follow_store(self, shell: Shell) -> None:
+        while True:
+            await self.store.news.wait()
+            self.store.news.clear()
+            self.store.check_lead()
+            self._admit_members(shell)
+
+    def _admit_members(self, shell: Shell) -> None:
+        """Every master's own connection files work with whichever of them leads."""
+        registry = shell.registry
+        for member in (self.member, *self.store.members):
+            for own in member.principals:
+                known = registry.principals.get(own.id)
+                if known is None or known.token_hash != own.token_hash:
+                    registry.put(replace(known, token_hash=own.token_hash) if known else own)
+                    registry.log(now_ms(), "", member.address, "admit master", own.id, "")
+
+    def _note(self, trouble: str, bug: Exception | None = None) -> None:
+        if trouble != self.trouble:
+            log.error("out of office", extra={"cause": trouble}, exc_info=bug)
+        self.trouble = trouble

@@ -1,0 +1,73 @@
+"""The gRPC server."""
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+import grpc
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection
+
+from offerd.errors import Unreachable
+from offerd.master.access.tls import Tls
+from offerd.master.addresses import Address
+from offerd.master.office import Office
+from offerd.master.services.access import AccessService
+from offerd.master.services.agent import AgentService
+from offerd.master.services.framework import FrameworkService
+from offerd.master.services.guard import Context, Doorman
+from offerd.master.services.operator import OperatorService
+from offerd.rpc import LEAST_PING_INTERVAL_MS, MAX_MESSAGE_BYTES
+from offerd.v1 import access_pb2_grpc, agent_pb2_grpc, framework_pb2_grpc, operator_pb2_grpc
+
+SERVICES = tuple(
+    f"offerd.v1.{each}Service" for each in ("Access", "Agent", "Framework", "Operator")
+)
+_OPTIONS = (
+    ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
+    ("grpc.so_reuseport", 0),  # Or two masters could share a port, unnoticed.
+    ("grpc.http2.bdp_probe", 0),  # Its pings cost more than the small messages that they tune for.
+    ("grpc.http2.min_ping_interval_without_data_ms", LEAST_PING_INTERVAL_MS),
+    # After a restart, every agent connects at once.
+    ("grpc.server.max_pending_requests", 100_000),
+    ("grpc.server.max_pending_requests_hard_limit", 200_000),
+)
+_STOP_GRACE_SECONDS = 0.2
+
+
+class _Health(health_pb2_grpc.HealthServicer):
+    """The server as a whole ("") is serving while it runs; a service, while it leads."""
+
+    def __init__(self, office: Office) -> None:
+        self._office = office
+
+    async def Check(
+        self, request: health_pb2.HealthCheckRequest, context: Context
+    ) -> health_pb2.HealthCheckResponse:
+        if request.service not in ("", *SERVICES):
+            await context.abort(grpc.StatusCode.NOT_FOUND, "there is no such service")
+        try:
+            serving = not request.service or bool(self._office.shell)
+        except Unreachable:
+            serving = False
+        return health_pb2.HealthCheckResponse(status="SERVING" if serving else "NOT_SERVING")
+
+
+@asynccontextmanager
+async def serve_grpc(office: Office, address: Address, tls: Tls | None) -> AsyncIterator[None]:
+    server = grpc.aio.server(interceptors=[Doorman(office)], options=_OPTIONS)
+    access_pb2_grpc.add_AccessServiceServicer_to_server(AccessService(office), server)
+    agent_pb2_grpc.add_AgentServiceServicer_to_server(AgentService(office), server)
+    framework_pb2_grpc.add_FrameworkServiceServicer_to_server(FrameworkService(office), server)
+    operator_pb2_grpc.add_OperatorServiceServicer_to_server(OperatorService(office), server)
+    health_pb2_grpc.add_HealthServicer_to_server(_Health(office), server)
+    names = [*SERVICES, health.SERVICE_NAME, reflection.SERVICE_NAME]
+    reflection.enable_server_reflection(names, server)
+    if tls:
+        server.add_secure_port(str(address), tls.for_grpc)
+    else:
+        server.add_insecure_port(str(address))
+    await server.start()
+    try:
+        yield
+    finally:
+        await server.stop(_STOP_GRACE_SECONDS)

@@ -1,0 +1,74 @@
+"""The stored form of records: a key, and JSON."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from pydantic import TypeAdapter, ValidationError
+
+from offerd.core.books import records
+from offerd.errors import Invalid
+from offerd.master.access.records import AuditEntry, Principal
+
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True, slots=True)
+class Header:
+    id: ClassVar[str] = "header"
+    format: int = FORMAT_VERSION
+    epoch: int = 0  # Grows with each term of a leader.
+
+
+Stored = records.Record | Principal | AuditEntry | Header
+
+_KINDS: dict[type[Stored], str] = {
+    Header: "cluster",
+    Principal: "principal",
+    AuditEntry: "audit",
+    records.AgentInfo: "agent",
+    records.Drain: "drain",
+    records.RoleChange: "role",
+    records.FrameworkInfo: "framework",
+    records.Request: "request",
+    records.Job: "job",
+    records.Task: "task",
+}
+_ADAPTERS: dict[str, TypeAdapter[Any]] = {kind: TypeAdapter(cls) for cls, kind in _KINDS.items()}
+
+
+def key_of(record: Stored) -> str:
+    return f"{_KINDS[type(record)]}/{record.id}"
+
+
+def encode(record: Stored) -> bytes:
+    return _ADAPTERS[_KINDS[type(record)]].dump_json(record)
+
+
+def decode(key: str, value: bytes) -> Stored:
+    try:
+        record: Stored = _ADAPTERS[key.partition("/")[0]].validate_json(value)
+    except KeyError:
+        raise Invalid(f"the stored record {key!r} is of an unknown kind") from None
+    except ValidationError as error:
+        cause = error.errors()[0]
+        raise Invalid(
+            f"the stored record {key!r} is damaged: {cause['msg']} at {cause['loc']}"
+        ) from None
+    return record
+
+
+def decode_all(values: Mapping[str, bytes]) -> list[Stored]:
+    """The format is checked first: a newer one may not decode, or worse, may seem to."""
+    if header := values.get(key_of(Header())):
+        check_format(json.loads(header)["format"], "the stored state")
+    return [decode(key, value) for key, value in values.items()]
+
+
+def check_format(version: int, what: str) -> None:
+    if version > FORMAT_VERSION:
+        raise Invalid(
+            f"{what} has format {version}, and this offerd reads up to {FORMAT_VERSION}; "
+            "upgrade offerd"
+        )
