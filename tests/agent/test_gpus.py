@@ -158,7 +158,7 @@ async def test_gpu_in_outside_use_is_reported_at_once_and_avoided(gpus, master, 
     gpus.change(C, display_mib=3000)
     async with agent_of(master, tmp_path):
         assert master.greetings[0].load.busy_gpus == 1
-        gpus.change(B, used_mib=9000)  # By a process that a container cannot see.
+        gpus.change(B, used_mib=526)  # By a process that a container cannot see.
         assert (await hold(master, 1))[1] == C
         await until(lambda: master.reports[-1].busy_gpus == 2)
         launch_id = await waiting(master, 1, caplog)

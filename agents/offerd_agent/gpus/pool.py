@@ -12,8 +12,9 @@ log = logging.getLogger(__name__)
 
 Shares = dict[str, int]  # Thousandths, by device id.
 
-# From a container, NVML may list none of the host's processes. Their memory still shows.
-_IDLE_MEM_MIB = 1024
+# From a container, NVML lists none of the host's processes. Their memory still shows: a bare CUDA
+# context takes about 500 MiB of an H100.
+_IDLE_MEM_MIB = 256
 
 
 class GpuPool:
