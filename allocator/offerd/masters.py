@@ -1,0 +1,90 @@
+"""Which master to try next, and how soon. It makes no calls, so any kind of client can use it."""
+
+import os
+import random
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from offerd.connection import Connection
+from offerd.errors import OfferdError, Unreachable
+
+# A connection as it is, the path of its file, or None for the usual places.
+Source = Connection | str | os.PathLike[str] | None
+
+EAGER_SECONDS = 15.0  # An election is over by then, so what lasts longer is an outage.
+_FIRST_PAUSE, _EAGER_PAUSE, _LONGEST_PAUSE = 0.05, 0.4, 5.0
+
+
+class Masters:
+    """Call `address` with `connection`. Then say `reached`, or sleep for as long as `failed` says.
+
+    A round tries every known master once, with no pause, and first the one that a standby names.
+    """
+
+    def __init__(self, source: Source, clock: Callable[[], float] = time.monotonic) -> None:
+        if not isinstance(source, Connection):  # The caller may change its directory later.
+            source = Path(source).absolute() if source else None
+        self._source, self._clock = source, clock
+        self.connection = self._read()
+        self.address = self.connection.masters[0]
+        self.rounds = 0  # That have failed since a leader last answered.
+        self._learned: Sequence[str] = ()
+        self._failures: dict[str, Unreachable] = {}  # Of this round, by address.
+        self._last_round: dict[str, Unreachable] = {}
+        self._named = ""
+        self._lost_at: float | None = None
+        self._pause = _FIRST_PAUSE
+
+    @property
+    def seconds_lost(self) -> float:
+        return 0.0 if self._lost_at is None else self._clock() - self._lost_at
+
+    @property
+    def causes(self) -> list[Unreachable]:
+        """What each master said in the last full round."""
+        return list(self._last_round.values())
+
+    def reached(self, masters: Sequence[str] = ()) -> None:
+        """`address` leads, and has listed `masters`."""
+        # A lone master's own name for itself may mean nothing here, as behind a tunnel.
+        self._learned = tuple(masters) if len(masters) > 1 else ()
+        self._failures, self._last_round, self._named = {}, {}, ""
+        self.rounds, self._lost_at, self._pause = 0, None, _FIRST_PAUSE
+
+    def failed(self, error: Unreachable) -> float:
+        """Move `address` on, and return the seconds to wait before trying it."""
+        if self._lost_at is None:
+            self._lost_at = self._clock()
+        self._failures[self.address] = error
+        self._named = error.leader or self._named
+        if untried := [each for each in self._known() if each not in self._failures]:
+            self.address = untried[0]
+            return 0.0
+        self._last_round, self._failures = self._failures, {}
+        self.rounds += 1
+        self.refresh()
+        self.address, self._named = self._known()[0], ""
+        pause = min(
+            self._pause, _EAGER_PAUSE if self.seconds_lost < EAGER_SECONDS else _LONGEST_PAUSE
+        )
+        self._pause = 2 * pause
+        return random.uniform(pause / 2, pause)  # Or a new leader is met by everyone at once.
+
+    def refresh(self) -> bool:
+        """Read the connection's file again, and say whether it has changed."""
+        with suppress(OfferdError):  # While the file is away, the last one is the best guess.
+            if (fresh := self._read()) != self.connection:
+                self.connection, self._learned, self._named = fresh, (), ""
+                if self.address not in fresh.masters:
+                    self.address = fresh.masters[0]
+                return True
+        return False
+
+    def _known(self) -> list[str]:
+        return list(filter(None, (self._named, *self.connection.masters, *self._learned)))
+
+    def _read(self) -> Connection:
+        source = self._source
+        return source if isinstance(source, Connection) else Connection.find(source)
