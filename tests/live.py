@@ -19,6 +19,7 @@ from offerd_agent.workdir import WorkDir
 
 OFFERD = (sys.executable, "-m", "offerd")
 PATIENCE_SECONDS = 90  # Only a failing test waits this long.
+ME = str(os.geteuid())
 ROOT = Path(__file__).parent.parent
 
 
@@ -92,8 +93,11 @@ class Cluster:
         self._wait_for_start(self.master, "master", lambda: self._written_at() != written)
         return self.master
 
-    def start_agent(self, name="a1", resources="cpus:4;mem:4096", *flags):
+    def start_agent(self, name="a1", resources="cpus:4;mem:4096", *flags, task_user=ME):
+        """With `task_user=None` a root agent's tasks cannot reach pytest's directories."""
         work_dir = self.directory / name
+        if task_user:
+            flags = ("--task-user", task_user, *flags)
         self.agents[name] = agent = self.spawn(
             name, "agent", "--work-dir", work_dir, "--name", name, "--resources", resources, *flags
         )

@@ -14,6 +14,7 @@ class AgentConfig:
     attributes: str = ""
     hostname: str = ""  # Empty: localhost if the master is on loopback, else the host's name.
     max_output: str = "128M"  # Kept of each stream of each task.
+    task_user: str = ""  # A name or a number. Empty: the master's mapping, else nobody.
     # Agents that split one host each get one part of what is detected, and of the outside load.
     host_parts: int = 1
     host_part: int = 0

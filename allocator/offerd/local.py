@@ -1,6 +1,7 @@
 """A master and its agents in one process, splitting one host."""
 
 import asyncio
+import os
 from collections.abc import Callable
 from pathlib import Path
 
@@ -33,6 +34,7 @@ async def run_local_cluster(
                         name=name,
                         resources=resources,
                         hostname="localhost",
+                        task_user=str(os.geteuid()),
                         host_parts=agents,
                         host_part=part,
                         stop_tasks_on_exit=True,

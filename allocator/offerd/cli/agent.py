@@ -32,6 +32,14 @@ def agent(
         str, typer.Option(help="Such as 'cpus:4;mem:8G'. What it omits is detected.")
     ] = "",
     attributes: Annotated[str, typer.Option(help="Such as 'rack:r1;os:linux'.")] = "",
+    task_user: Annotated[
+        str,
+        typer.Option(
+            metavar="USER",
+            help="The Unix user that runs every task. Default, for an agent that is root: "
+            "the one that the operator maps the task's owner to, else nobody.",
+        ),
+    ] = "",
     max_output: Annotated[
         str,
         typer.Option(
@@ -51,5 +59,5 @@ def agent(
 
     start_logging(log_level)
     find_connection = partial(Connection.find, connection)
-    config = AgentConfig(work_dir, name, resources, attributes, hostname, max_output)
+    config = AgentConfig(work_dir, name, resources, attributes, hostname, max_output, task_user)
     run_until_signalled(run_agent(config, find_connection(), find_connection))
