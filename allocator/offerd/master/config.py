@@ -1,5 +1,6 @@
 """The master's config file: the core's settings, and the shell's own."""
 
+import re
 from collections.abc import Mapping
 from pathlib import Path, PurePosixPath
 from typing import Annotated, Self
@@ -20,6 +21,15 @@ def _absolute(path: str) -> str:
     return str(PurePosixPath(path))
 
 
+def _etcd_url(text: str) -> str:
+    """As with etcdctl, the scheme may be left out. So may etcd's usual port."""
+    parts = re.fullmatch(r"(?:(https?)://)?([\w.-]+|\[[\da-f:.]+\])(?::(\d{1,5}))?/?", text.lower())
+    if not parts or not 0 < int(parts[3] or 2379) < 2**16:
+        shown = re.sub(r"[^/]*@", "...@", text)  # It may hold a password.
+        raise Invalid(f"{shown!r} is not a URL such as http://HOST:2379 or https://HOST:2379")
+    return f"{parts[1] or 'http'}://{parts[2]}:{parts[3] or 2379}"
+
+
 class MetricsSettings(Model):
     max_agents: int = Field(default=1000, ge=0)  # A larger cluster has no per-agent series.
     token: bool = False  # Whether /metrics wants one.
@@ -38,7 +48,7 @@ class TlsSettings(Model):
 
 
 class EtcdSettings(Model):
-    endpoints: tuple[str, ...] = ()  # URLs. With none, the state is kept in SQLite.
+    endpoints: tuple[Annotated[str, AfterValidator(_etcd_url)], ...] = ()  # None: SQLite.
     prefix: str = Field(default="/offerd", min_length=1)
     lease_ms: Period = Field(default=3000, alias="lease")
     compact_every_ms: Duration = Field(default=300_000, alias="compact_every")  # Zero: never.
@@ -47,6 +57,16 @@ class EtcdSettings(Model):
     key: Path | None = None
     user: str = ""
     password_file: Path | None = None
+
+    @model_validator(mode="after")
+    def _check_complete(self) -> Self:
+        if (self.cert is None) != (self.key is None):
+            raise Invalid("a client certificate needs both cert and key")
+        if bool(self.user) != bool(self.password_file):
+            raise Invalid("user and password_file go together")
+        if (self.ca or self.cert) and any(url.startswith("http:") for url in self.endpoints):
+            raise Invalid("with ca or cert, every endpoint must start with https://")
+        return self
 
 
 class MasterConfig(Settings):

@@ -23,9 +23,14 @@ class Store(Protocol):
     A method raises `Unreachable` for trouble that may pass, and `Invalid` for any that will not.
     """
 
-    members: Sequence[Member]  # As last seen: the leader first, if there is one.
-    leader: Member | None
-    news: asyncio.Event  # Set when either of those has changed, or the lead may be lost.
+    news: asyncio.Event  # Set when the members or the leader change, or the lead may be lost.
+
+    @property
+    def members(self) -> Sequence[Member]:
+        """As last seen: the leader first, if there is one."""
+
+    @property
+    def leader(self) -> Member | None: ...
 
     async def lead(self) -> None:
         """Return once this master leads."""

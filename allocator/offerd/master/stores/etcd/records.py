@@ -1,0 +1,192 @@
+"""Commits of any size, out of transactions of a bounded one.
+
+A commit that fits is one transaction. A larger one is written to a journal, sealed, and then
+applied slice by slice. It counts from the seal on: readers and the next leader replay it.
+"""
+
+import asyncio
+import secrets
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+from aetcd import rpc
+
+from offerd.errors import Unreachable
+from offerd.master.stores.etcd.connection import (
+    CALL_SECONDS,
+    Compacted,
+    Etcd,
+    NoAnswer,
+    changed_at,
+    delete,
+    get,
+    put,
+    under,
+)
+
+# By default etcd takes 128 operations and 1.5 MiB. One operation moves the sequence key.
+SLICE_OPERATIONS = 127
+SLICE_BYTES = 1_200_000
+PART_BYTES = 1_000_000
+PAGE_KEYS = 2000
+_PAGE_SECONDS = 10.0
+_SLOW_BYTES_PER_SECOND = 400_000
+_RETRY_SECONDS = 0.05
+
+
+class Records:
+    """Where things lie, and how anyone reads them."""
+
+    def __init__(self, etcd: Etcd) -> None:
+        self.etcd = etcd
+        self.sequence = etcd.prefix + b"sequence"
+        self.state = etcd.prefix + b"state/"
+        self.heads = self.state + b"records/"  # KEY: a value, or the start of a long one.
+        self.parts = self.state + b"parts/"  # KEY/NUMBER: the rest.
+        self.journal = self.state + b"journal/"  # NUMBER: a slice.
+        self.seal = self.journal + b"sealed"
+
+    async def load(self) -> dict[str, bytes]:
+        stored = await self.scan(self.state)
+        for operation in self.sealed_operations(stored):
+            if operation.HasField("request_put"):
+                stored[operation.request_put.key] = operation.request_put.value
+            else:
+                stored.pop(operation.request_delete_range.key, None)
+        values = {
+            key.removeprefix(self.heads).decode(): value
+            for key, value in stored.items()
+            if key.startswith(self.heads)
+        }
+        for key, count in self.count_parts(stored).items():
+            values[key] += b"".join(stored[self.place(key, 1 + each)] for each in range(count))
+        return values
+
+    async def read(self, key: str) -> bytes | None:
+        answer = await self.etcd.call("Range", rpc.RangeRequest(key=self.place(key)))
+        return next((each.value for each in answer.kvs), None)
+
+    async def scan(self, folder: bytes, keys_only: bool = False) -> dict[bytes, bytes]:
+        """All of a folder at one revision, which is chosen again if it is compacted meanwhile."""
+        while True:
+            with suppress(Compacted):
+                request = rpc.RangeRequest(**under(folder), limit=PAGE_KEYS, keys_only=keys_only)
+                found: dict[bytes, bytes] = {}
+                while True:
+                    page = await self.etcd.call("Range", request, _PAGE_SECONDS)
+                    found.update((each.key, each.value) for each in page.kvs)
+                    if not page.more:
+                        return found
+                    request.key = page.kvs[-1].key + b"\0"
+                    request.revision = request.revision or page.header.revision
+
+    def place(self, key: str, part: int = 0) -> bytes:
+        return self.parts + f"{key}/{part}".encode() if part else self.heads + key.encode()
+
+    def count_parts(self, places: Iterable[bytes]) -> Counter[str]:
+        return Counter(
+            place.removeprefix(self.parts).rpartition(b"/")[0].decode()
+            for place in places
+            if place.startswith(self.parts)
+        )
+
+    def sealed_operations(self, stored: Mapping[bytes, bytes]) -> list[Any]:
+        if self.seal not in stored:
+            return []
+        slices = [stored[key] for key in stored if key.startswith(self.journal)]
+        return [each for part in slices for each in rpc.TxnRequest.FromString(part).success]
+
+
+class Writer:
+    """Writes for one term.
+
+    Each transaction needs the leader's key and the sequence key as they were, and moves the
+    latter. So it can be sent again and again, and lands once at most, and never after a later one.
+    """
+
+    def __init__(self, records: Records, fence: Any, check_lead: Callable[[], None]) -> None:
+        self._records, self._fence, self._check_lead = records, fence, check_lead
+        self._sequence_revision = 0
+        self._part_counts: Counter[str] = Counter()
+
+    async def take_over(self) -> None:
+        """Finish the last leader's journal if it is sealed, and else drop it."""
+        records = self._records
+        answer = await records.etcd.call("Range", rpc.RangeRequest(key=records.sequence))
+        self._sequence_revision = answer.kvs[0].mod_revision if answer.kvs else 0
+        if journal := await records.scan(records.journal):
+            await self._apply(records.sealed_operations(journal))
+        self._part_counts = records.count_parts(await records.scan(records.parts, keys_only=True))
+
+    async def commit(self, changes: Mapping[str, bytes | None]) -> None:
+        operations = [each for key, value in changes.items() for each in self._spell(key, value)]
+        slices = list(_slices(operations))
+        if len(slices) == 1:
+            await self._transact(operations)
+            return
+        journal = [
+            put(self._records.journal + b"%09d" % number, _pack(part))
+            for number, part in enumerate(slices)
+        ]
+        for part in _slices([*journal, put(self._records.seal, b"")]):
+            await self._transact(part)
+        await self._apply(operations)
+
+    def _spell(self, key: str, value: bytes | None) -> Iterator[Any]:
+        starts = range(0) if value is None else range(0, len(value) or 1, PART_BYTES)
+        for number, start in enumerate(starts):
+            assert value is not None
+            yield put(self._records.place(key, number), value[start : start + PART_BYTES])
+        for number in range(len(starts), 1 + self._part_counts.pop(key, 0)):
+            yield delete(key=self._records.place(key, number))
+        if len(starts) > 1:
+            self._part_counts[key] = len(starts) - 1
+
+    async def _apply(self, operations: Sequence[Any]) -> None:
+        for part in _slices([*operations, delete(**under(self._records.journal))]):
+            await self._transact(part)
+
+    async def _transact(self, operations: Sequence[Any]) -> None:
+        sequence, mark = self._records.sequence, secrets.token_hex(8).encode()
+        request = rpc.TxnRequest(
+            compare=[self._fence, changed_at(sequence, self._sequence_revision)],
+            success=[put(sequence, mark), *operations],
+            failure=[get(key=sequence)],
+        )
+        answer = await self._insist(request)
+        if answer.succeeded:
+            self._sequence_revision = answer.header.revision
+            return
+        found = answer.responses[0].response_range.kvs
+        if not found or found[0].value != mark:
+            raise Unreachable("etcd refused a write, as this master's term as the leader is over")
+        self._sequence_revision = found[0].mod_revision  # An earlier try had landed.
+
+    async def _insist(self, request: Any) -> Any:
+        """Ride out an election among etcd's own members."""
+        seconds = CALL_SECONDS + request.ByteSize() / _SLOW_BYTES_PER_SECOND
+        while True:
+            self._check_lead()
+            with suppress(NoAnswer):
+                return await self._records.etcd.call("Txn", request, seconds)
+            await asyncio.sleep(_RETRY_SECONDS)
+
+
+def _slices(operations: Iterable[Any]) -> Iterator[list[Any]]:
+    """There is always one, which may be empty."""
+    part: list[Any] = []
+    size = 0
+    for operation in operations:
+        if part and (len(part) == SLICE_OPERATIONS or size + operation.ByteSize() > SLICE_BYTES):
+            yield part
+            part, size = [], 0
+        part.append(operation)
+        size += operation.ByteSize()
+    yield part
+
+
+def _pack(operations: Sequence[Any]) -> bytes:
+    packed: bytes = rpc.TxnRequest(success=operations).SerializeToString()
+    return packed
