@@ -3,13 +3,13 @@
 from collections import Counter, OrderedDict
 from collections.abc import Container, Hashable
 from random import Random
-from typing import Any
+from typing import Any, NamedTuple
 
 from offerd.core.books.gangs import Gang
-from offerd.core.books.holds import NO_HOLDS
+from offerd.core.books.holds import NO_HOLDS, AgentHold
 from offerd.core.books.parties import Agent, Framework, Offer, Seat
 from offerd.core.books.pools import Pools
-from offerd.core.books.records import Job, Task
+from offerd.core.books.records import Job, Request, Task
 from offerd.core.books.refusals import Filters
 from offerd.core.books.table import AgentTable
 from offerd.core.deadlines import Deadlines, PacedDeadlines
@@ -23,6 +23,13 @@ from offerd.core.sorter import Sorter
 from offerd.core.status import TaskState
 from offerd.core.tracker import Tracker
 from offerd.errors import Invalid, NotFound, suggest
+
+
+class Failure(NamedTuple):
+    """The circumstances in which a request fitted nowhere."""
+
+    key: Hashable  # Its query's.
+    hold: AgentHold | None  # The one ahead of it.
 
 
 class State:
@@ -70,7 +77,7 @@ class State:
         self.next_overdue_ms: int | None = None  # When some request runs out of patience.
         self.waiting_seats: dict[Seat, None] = {}  # Connected, with a request to place.
         self.demand_changed = False
-        self.stuck: set[Hashable] = set()  # What fitted nowhere at the last round.
+        self.stuck: dict[Request, Failure] = {}  # What fitted nowhere at the last round.
 
         limits = settings.tracker.relations, settings.tracker.expire_after_ms
         self.offered: Tracker[Framework, Agent] = Tracker(*limits)

@@ -8,6 +8,7 @@ from __future__ import annotations
 from collections.abc import Container, Hashable, Mapping
 from dataclasses import dataclass, field
 
+from offerd.core.books.openings import Openings
 from offerd.core.books.parties import Agent, Seat
 from offerd.core.books.pools import Pool
 from offerd.core.books.records import Request
@@ -24,6 +25,7 @@ class AgentHold:
     ready_ms: int | None  # When the room will be free at the latest, if time limits tell.
     total: Quantities
     since_ms: int  # When it came to keep these very places.
+    openings: Mapping[Agent, Openings] = field(repr=False)  # The next plan starts from these.
     identity: Hashable = field(init=False)  # Equal for holds that keep the same room.
 
     def __post_init__(self) -> None:

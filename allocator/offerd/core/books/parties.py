@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from operator import attrgetter
-from typing import NamedTuple
 
 from sortedcontainers import SortedKeyList
 
@@ -17,23 +16,6 @@ from offerd.core.resources import Resources
 from offerd.core.sorter import Node
 
 _ANY_AGENT = OfferConstraints()
-
-
-class Place(NamedTuple):
-    """Room for one task on one agent. Places sort nearest first."""
-
-    ready_ms: int  # Zero: it is free.
-    is_new: bool  # What is held stays held, or two agents could take turns at being nearest.
-    shortfall: float
-    slot: int
-    oldest_ms: int  # When the oldest task in the way was launched.
-
-
-class Openings(NamedTuple):
-    key: Hashable  # All that they depend on.
-    sought: int
-    held: Sequence[Place]
-    new: Sequence[Place]  # The same places, for a hold that does not have them yet.
 
 
 @dataclass(eq=False, slots=True, repr=False)
@@ -55,7 +37,6 @@ class Agent:
     withheld: dict[str, int] = field(default_factory=dict)  # By the gate, where it is not zero.
     filters: dict[Seat, Resources] = field(default_factory=dict)  # What each seat declined.
     filters_checked: Resources | None = None  # The `free` that they were last compared with.
-    openings: Openings | None = None  # As a hold last worked them out.
     offers_made: int = 0
     turns: dict[Seat, int] = field(default_factory=dict)  # Each waits until `offers_made` is this.
 

@@ -51,6 +51,7 @@ class Candidates:
                 rival = self._table.at(slot)
                 if rival.changed_at <= self._scanned_at and (tied := query.cut(rival)):
                     return Pick(rival, tied)
+                self._ranks[slot] = -np.inf  # Or each task of a gang would try it again.
         return Pick(agent, cut)
 
     def _scan(self, query: Query) -> None:

@@ -10,10 +10,9 @@ from offerd.core.placement.ask import Ask
 from offerd.core.placement.candidates import Pick
 from offerd.core.placement.placer import Placer, Search, try_gang
 from offerd.core.placement.query import Query
+from offerd.core.rounds.dead_ends import DeadEnds
 from offerd.core.rounds.holding import hold_for
 from offerd.core.state import State
-
-_FEW_AGENTS = 16  # Checking this many one by one is quicker than a scan.
 
 
 class DeclaredOffers:
@@ -22,13 +21,11 @@ class DeclaredOffers:
     def __init__(self, state: State, gained: Collection[Agent]) -> None:
         self.made: list[Offer] = []
         self.placer = Placer(state, NO_HOLDS, state.rejections)
-        self.stuck: set[Hashable] = set()  # What fits nowhere until some agent gains.
+        self.dead_ends = DeadEnds(state, gained)
         self.next_overdue_ms: int | None = None
         self._state = state
         self._gained = gained
         self._impossible: set[Hashable] = set()
-        self._all_is_held = False  # No later request can add to the holds.
-        self._free_milli: dict[str, int] = {}  # On all agents, since the last offer.
         self._merged: dict[tuple[Request, Agent], Offer] = {}
         self._grants: dict[tuple[Seat, bool], Iterator[bool]] = {}
 
@@ -40,42 +37,31 @@ class DeclaredOffers:
         return next(grants, False)
 
     def _grant_each(self, seat: Seat, only_if_owed: bool) -> Iterator[bool]:
-        state = self._state
+        state, placer = self._state, self.placer
         for request in seat.waiting:
-            if self._all_is_held and self._outgrows_cluster(request):
-                continue
-            ask = Ask.of(seat, request)
-            while request.unplaced > 0 and not self._is_holding(request):
+            ask = None
+            while request.unplaced > 0:
+                hold = placer.holds.agents
+                if hold and hold.request is request:
+                    break  # It has failed in this pass, and its own hold must not count against it.
                 if only_if_owed and not state.quota.is_owed(seat.role, request.shape.counts):
                     break
-                query, search = self.placer.query(ask)
-                if not (picks := self._pick(query, request, search)):
-                    self._keep_waiting(query, request, search)
+                is_ruled_out = self.dead_ends.rules_out(request, hold)
+                if is_ruled_out and not self._is_due_a_hold(request):
+                    break
+                query, search = placer.query(ask := ask or Ask.of(seat, request))
+                if is_ruled_out or not (picks := self._pick(query, request, search)):
+                    if self._is_due_a_hold(request):
+                        self._hold(query, search)
                     break
                 self._offer(seat, request, picks)
                 yield True
 
-    def _is_holding(self, request: Request) -> bool:
-        """It has failed in this pass already, and its own hold must not be held against it."""
-        hold = self.placer.holds.agents
-        return hold is not None and hold.request is request
-
-    def _outgrows_cluster(self, request: Request) -> bool:
-        """Spares a long queue of gangs a query and a scan each."""
-        if (tasks := request.rules.gang) > 1:
-            table, free_milli = self._state.agents, self._free_milli
-            for name, milli in request.shape.counts.items():
-                if name not in free_milli:
-                    free_milli[name] = table.free.of(name).sum().item()
-                if milli * tasks > free_milli[name] and name not in table.pools.resources:
-                    return True
-        return False
-
     def _pick(self, query: Query, request: Request, search: Search) -> Sequence[Pick]:
         tasks = query.ask.at_once
-        if tasks in search.failed or self._outgrows_cluster(request) or query.is_barred:
+        if query.is_barred:
             return ()
-        if search.candidates or self._may_fit(query, search):
+        if tasks not in search.failed and not self.dead_ends.is_still_stuck(request, query):
             if tasks == 1:
                 if picked := self.placer.pick(query, search):
                     return (picked,)
@@ -83,14 +69,8 @@ class DeclaredOffers:
                 return picks
         if tasks == 1 or not query.allowance.unreserved:  # Else it may be this role's failure only.
             search.failed.add(tasks)
-            if query.is_local:
-                self.stuck.add((search.key, tasks))
+            self.dead_ends.note_failure(request, query)
         return ()
-
-    def _may_fit(self, query: Query, search: Search) -> bool:
-        """What fitted nowhere last time can only fit where something has changed."""
-        was_stuck = (search.key, query.ask.at_once) in self._state.stuck
-        return not was_stuck or len(self._gained) > _FEW_AGENTS or any(map(query.cut, self._gained))
 
     def _offer(self, seat: Seat, request: Request, picks: Sequence[Pick]) -> None:
         state = self._state
@@ -104,20 +84,23 @@ class DeclaredOffers:
         if request.rules.gang:
             offers.bind_into_gang(list(merged.values()))
         request.waiting_since_ms = state.now_ms
-        self._free_milli.clear()
+        self.dead_ends.note_offer()
 
-    def _keep_waiting(self, query: Query, request: Request, search: Search) -> None:
-        if self._all_is_held:
-            return
-        state, ask = self._state, query.ask
-        kind = search, ask.role, ask.at_once
+    def _is_due_a_hold(self, request: Request) -> bool:
+        """If it is too early for one, this notes when to look again."""
+        state = self._state
+        if self.placer.holds.agents and not state.quota.roles.has_quota:
+            return False  # There is nothing more to hold.
         overdue_ms = request.waiting_since_ms + state.settings.patience_ms
         if overdue_ms > state.now_ms:
             self.next_overdue_ms = min(overdue_ms, self.next_overdue_ms or overdue_ms)
-        elif not query.limit_hold and kind not in self._impossible:
-            holds = hold_for(state, ask, self.placer.holds)
+        return overdue_ms <= state.now_ms
+
+    def _hold(self, query: Query, search: Search) -> None:
+        kind = search, query.role, query.ask.at_once
+        if not query.limit_hold and kind not in self._impossible:
+            holds = hold_for(self._state, query.ask, self.placer.holds, self._gained)
             if holds is None:
                 self._impossible.add(kind)
             else:
                 self.placer.holds = holds
-                self._all_is_held = bool(holds.agents) and not state.quota.roles.has_quota

@@ -1,7 +1,7 @@
 """Chooses what to hold for a request that has waited past `patience`."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import replace
 from itertools import islice
 from operator import attrgetter
@@ -9,7 +9,8 @@ from operator import attrgetter
 import numpy as np
 
 from offerd.core.books.holds import AgentHold, Holds, LimitHold
-from offerd.core.books.parties import Agent, Openings, Place
+from offerd.core.books.openings import Openings, Place
+from offerd.core.books.parties import Agent
 from offerd.core.books.pools import Pool
 from offerd.core.placement.ask import Ask
 from offerd.core.placement.predicates import eligible
@@ -23,7 +24,7 @@ _FIRST_SHORTLIST = 128
 _STALLED = 4  # A hold may widen when the request's wait has grown this many times under it.
 
 
-def hold_for(state: State, ask: Ask, holds: Holds) -> Holds | None:
+def hold_for(state: State, ask: Ask, holds: Holds, gained: Collection[Agent]) -> Holds | None:
     """Return `holds` with what this ask needs added, or None if it could never start."""
     assert ask.seat
     assert ask.request
@@ -35,7 +36,9 @@ def hold_for(state: State, ask: Ask, holds: Holds) -> Holds | None:
     ]
     if holds.agents and not full:
         return holds
-    if not quota.could_ever_have(ask.role, needs) or not (planned := _plan(Query(state, ask))):
+    if not quota.could_ever_have(ask.role, needs):
+        return None
+    if not (planned := _plan(Query(state, ask), gained)):
         return None
     if full:  # Agents would lie idle for nothing while the role is at its limit.
         kept = {key: LimitHold(ask.seat, ask.request, *key) for key in full}
@@ -43,21 +46,19 @@ def hold_for(state: State, ask: Ask, holds: Holds) -> Holds | None:
     return replace(holds, agents=planned)
 
 
-def _plan(query: Query) -> AgentHold | None:
-    ask, table, earlier = query.ask, query.state.agents, query.state.holds.agents
+def _plan(query: Query, gained: Collection[Agent]) -> AgentHold | None:
+    ask, last = query.ask, query.state.holds.agents
     assert ask.seat
     assert ask.request
-    earlier = earlier if earlier and earlier.request is ask.request else None
+    earlier = last if last and last.request is ask.request else None
     held = earlier.tasks if earlier else {}
-    rows = _nearest_first(query, held)
-    shortlist = max(_FIRST_SHORTLIST, 2 * ask.at_once)
-    while True:
-        places = _places(query, map(table.at, rows[:shortlist].tolist()), held)
+    for agents in _shortlists(query, earlier, gained):
+        openings = _survey(query, agents, last.openings if last else {})
+        places = _places(openings, held, ask.at_once)
         if chosen := _choose(query, places):
             break
-        if shortlist >= rows.size:
-            return None
-        shortlist *= 4
+    else:
+        return None
     ready_ms = max(query.state.now_ms, *map(attrgetter("ready_ms"), chosen))
     if ready_ms < _UNKNOWN_MS:
         # The start is no later on the places that come free last, and the others stay at work.
@@ -72,9 +73,35 @@ def _plan(query: Query) -> AgentHold | None:
     known_ms = ready_ms if ready_ms < _UNKNOWN_MS else None
     if earlier and known_ms is None:
         tasks |= _fallbacks(query, earlier, places)
-    since_ms = earlier.since_ms if earlier and tasks == held else query.state.now_ms
+    is_same = earlier and tasks == held
+    if earlier and is_same and (known_ms, pools) == (earlier.ready_ms, earlier.pools):
+        earlier.openings = openings
+        return earlier  # Whatever was stuck behind it can tell so at a glance.
+    since_ms = earlier.since_ms if earlier and is_same else query.state.now_ms
     each, total = query.shape.counts, ask.needs_at_once
-    return AgentHold(ask.seat, ask.request, each, tasks, pools, known_ms, total, since_ms)
+    return AgentHold(ask.seat, ask.request, each, tasks, pools, known_ms, total, since_ms, openings)
+
+
+def _shortlists(
+    query: Query, earlier: AgentHold | None, gained: Collection[Agent]
+) -> Iterator[Iterable[Agent]]:
+    """Ever more agents to plan with, until they are all that could take a task."""
+    held = earlier.tasks if earlier else {}
+    at, rows = query.state.agents.at, _nearest_first(query, held)
+    size = max(_FIRST_SHORTLIST, 2 * query.ask.at_once)
+    if earlier and earlier.ready_ms is None and not _has_stalled(query, earlier):
+        # It keeps what it has, and only an agent that has gained can have come any nearer.
+        slots = {agent.slot for agent in (*held, *gained)}
+        yield map(at, filter(slots.__contains__, rows[:size].tolist()))
+    yield map(at, rows[:size].tolist())
+    while size < rows.size:
+        size *= 4
+        yield map(at, rows[:size].tolist())
+
+
+def _has_stalled(query: Query, hold: AgentHold) -> bool:
+    began_ms = hold.request.waiting_since_ms
+    return query.state.now_ms - began_ms >= _STALLED * (hold.since_ms - began_ms)
 
 
 def _fallbacks(query: Query, earlier: AgentHold, places: list[Place]) -> Counter[Agent]:
@@ -84,8 +111,7 @@ def _fallbacks(query: Query, earlier: AgentHold, places: list[Place]) -> Counter
     would lose the room gathered so far.
     """
     kept = _by_agent(query, (place for place in places if not place.is_new))
-    began_ms = earlier.request.waiting_since_ms
-    if query.state.now_ms - began_ms < _STALLED * (earlier.since_ms - began_ms):
+    if not _has_stalled(query, earlier):
         return kept
     turned_over = (place for place in places if place.oldest_ms > earlier.since_ms)
     return kept | _by_agent(query, _choose(query, turned_over))
@@ -109,17 +135,28 @@ def _nearest_first(query: Query, held: Iterable[Agent]) -> RowIndexes:
     return rows[np.argsort(shortfall[rows], kind="stable")]
 
 
-def _places(query: Query, agents: Iterable[Agent], held: Mapping[Agent, int]) -> list[Place]:
-    """Every pass plans anew, so an agent keeps its openings until something changes there."""
-    places: list[Place] = []
+def _survey(
+    query: Query, agents: Iterable[Agent], before: Mapping[Agent, Openings]
+) -> dict[Agent, Openings]:
+    """An agent keeps the openings that it had `before` until something changes there."""
+    openings = {}
     sought, kind = query.ask.at_once, (query.shape, query.role)
     for agent in agents:
         key = agent.changed_at, len(agent.offers), kind, *agent.withheld.items()
-        known = agent.openings
+        known = before.get(agent)
         if not known or known.key != key or len(known.new) == known.sought < sought:
             pairs = list(_openings(query, agent))
             as_held, as_new = zip(*pairs, strict=True) if pairs else ((), ())
-            known = agent.openings = Openings(key, sought, as_held, as_new)
+            known = Openings(key, sought, as_held, as_new)
+        openings[agent] = known
+    return openings
+
+
+def _places(
+    openings: Mapping[Agent, Openings], held: Mapping[Agent, int], sought: int
+) -> list[Place]:
+    places: list[Place] = []
+    for agent, known in openings.items():
         if kept := held.get(agent, 0):
             places += known.held[:kept]
         places += known.new[kept:sought]

@@ -47,7 +47,7 @@ def _run_pass(state: State, gained: dict[Agent, None]) -> list[Offer]:
         if any(state.quota.claimed.values()):
             _take_turns(state, classic, declared, only_if_owed=True)
         _take_turns(state, classic, declared, only_if_owed=False)
-    state.stuck, state.holds = declared.stuck, declared.placer.holds
+    state.stuck, state.holds = declared.dead_ends.stuck, declared.placer.holds
     state.next_overdue_ms = declared.next_overdue_ms
     state.held_back = [agent for agent in open_agents if agent.free] if classic.held_back else []
 

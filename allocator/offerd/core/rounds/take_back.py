@@ -1,6 +1,6 @@
 """A request that fits nowhere takes back classic offers that have been held for a while."""
 
-from collections.abc import Collection, Container, Hashable, Iterator
+from collections.abc import Collection, Hashable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 
@@ -11,12 +11,14 @@ from offerd.core.handlers import offers
 from offerd.core.placement.ask import Ask
 from offerd.core.placement.placer import try_placing
 from offerd.core.placement.query import Query
-from offerd.core.state import State
+from offerd.core.state import Failure, State
 
 _MOST_TASKS = 2048  # For one request at a time. A further pass makes room for more.
 
 
-def take_back(state: State, changed: Collection[Agent], long_stuck: Container[Hashable]) -> None:
+def take_back(
+    state: State, changed: Collection[Agent], long_stuck: Mapping[Request, Failure]
+) -> None:
     """Rescind just enough for the first such request in DRF order.
 
     What was stuck before this round has tried every agent but the `changed` ones.
@@ -31,10 +33,10 @@ def take_back(state: State, changed: Collection[Agent], long_stuck: Container[Ha
         for request in seat.waiting:
             ask, holds = Ask.of(seat, request), state.holds.of(ahead)
             ahead.add(request)
-            key = Query(state, ask, holds).key, ask.at_once
-            if (key, ask.role) not in tried:
-                tried.add((key, ask.role))
-                known = key in long_stuck and not request.rules.gang
+            key, failure = Query(state, ask, holds).key, long_stuck.get(request)
+            if (kind := (key, ask.at_once, ask.role)) not in tried:
+                tried.add(kind)
+                known = failure and failure.key == key and not request.rules.gang
                 if _make_room(state, ask, holds, request.unplaced, lately if known else ripe):
                     return
 
