@@ -18,7 +18,7 @@ from offerd.core.resources import EMPTY, parse_resources
 from offerd.core.rules import NO_RULES, Rules
 from offerd.core.settings import RoleSettings, Settings
 from offerd.core.status import Status, TaskState
-from tests.core.books import all_books
+from tests.core.books import Store, all_books
 
 TRUE = Command(("true",))
 
@@ -110,8 +110,8 @@ class Harness:
     def request(self, framework, shape, total, name="r", **fields):
         self.send(events.RequestSet(framework, name, parse_resources(shape), total, **fields))
 
-    def job(self, name, shape, count=1, user="u", role="*", **fields):
-        job = Job(name, name, user, role, parse_resources(shape), TRUE, count, **fields)
+    def job(self, name, shape, count=1, user="u", role="*", command=TRUE, **fields):
+        job = Job(name, name, user, role, parse_resources(shape), command, count, **fields)
         self.send(events.JobSubmitted(job))
         return job
 
@@ -193,3 +193,19 @@ class Harness:
         drained = [effect for effect in self.effects if isinstance(effect, kind)]
         self.effects = [effect for effect in self.effects if not isinstance(effect, kind)]
         return drained
+
+
+class DurableHarness(Harness):
+    """Stores each batch, as a master does, and restarts from that."""
+
+    def __init__(self, **settings):
+        super().__init__(**settings)
+        self.store = Store()
+
+    def send(self, *batch):
+        before = len(self.effects)
+        super().send(*batch)
+        self.store.apply(self.effects[before:])
+
+    def restart(self):
+        super().restart(self.store.records())

@@ -78,8 +78,17 @@ def test_an_agent_may_change_size_around_its_tasks(h, task):
     h.refuses(registering([task.id], "cpus:1"), Invalid, "cannot shrink to cpus:1")
 
 
-def test_a_name_passes_to_another_agent_only_once_its_owner_is_disconnected(h, task):
+def test_a_name_passes_to_another_agent_only_once_its_owner_is_unreachable(h, task):
     h.refuses(registering(agent_id="new"), Conflict, "'a' is connected already")
-    h.send(AgentDisconnected("a"), registering(agent_id="new"))
+    h.send(AgentDisconnected("a"))
+    h.refuses(registering(agent_id="new"), Conflict, "may still run tasks")
+    h.advance(75)
+    h.send(registering(agent_id="new"))
     assert list(h.state.agents.by_id) == ["new"]
     assert task.status.state is TaskState.LOST
+
+
+def test_the_name_of_an_idle_agent_is_free_once_it_disconnects(h, task):
+    h.finish(task)
+    h.send(AgentDisconnected("a"), registering(agent_id="new"))
+    assert list(h.state.agents.by_id) == ["new"]

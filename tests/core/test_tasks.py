@@ -43,7 +43,7 @@ def test_a_task_never_moves_backward_and_the_first_outcome_wins(h, task, first, 
     h.finish(task, state=second)
     expected = []
     for state in (first, second):
-        if state not in (TaskState.PENDING, STAGING, *expected):
+        if state not in (TaskState.PENDING, STAGING, TaskState.UNREACHABLE, *expected):
             expected.append(state)
         if state.terminal:
             break
