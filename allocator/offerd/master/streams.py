@@ -119,7 +119,7 @@ class Peers(Generic[Outgoing]):
         self._beat_seconds = beat_seconds
         self._send_every = send_every
         self._message_type = message_type
-        self._drafting: set[Stream[Outgoing]] = set()
+        self._drafting: dict[Stream[Outgoing], None] = {}  # A set with a repeatable order.
 
     def attach(self, peer_id: str) -> Stream[Outgoing]:
         if older := self.streams.get(peer_id):
@@ -139,12 +139,12 @@ class Peers(Generic[Outgoing]):
         stream = self.streams.get(peer_id)
         if stream is None:
             return self._message_type()
-        self._drafting.add(stream)
+        self._drafting[stream] = None
         return stream.draft(extra_bytes)
 
-    def seal(self) -> set[Stream[Outgoing]]:
+    def seal(self) -> list[Stream[Outgoing]]:
         """Return the streams to release once all that has happened so far is stored."""
-        sealed, self._drafting = self._drafting, set()
+        sealed, self._drafting = list(self._drafting), {}
         for stream in sealed:
             stream.seal()
         return sealed
