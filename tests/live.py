@@ -4,10 +4,12 @@ import asyncio
 import json
 import os
 import shutil
+import socket
 import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
@@ -49,6 +51,12 @@ def shared(name):
     """The path of a file in `../shared`."""
     path = ROOT.parent / "shared" / name
     return path if path.exists() else missing(f"../shared/{name}")
+
+
+def free_ports(count):
+    with ExitStack() as stack:
+        probes = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
+        return [probe.getsockname()[1] for probe in probes]
 
 
 def stop_launcher(work_dir):
