@@ -1,83 +1,120 @@
 """One agent, from its start to its end."""
 
 import asyncio
+import logging
+import shutil
 import socket
 from collections.abc import Callable
 from contextlib import suppress
 
+import psutil
+
 from offerd.connection import Connection
 from offerd.core.names import check_name
 from offerd.core.resources import parse_attributes
+from offerd.masters import Masters, Source
 from offerd.together import first_to_end, running
 from offerd.v1.agent_pb2 import Register
 from offerd.version import VERSION
 from offerd.wire import encode_resources
-from offerd_agent.config import AgentConfig
+from offerd_agent.collector import Collector, Retention
+from offerd_agent.config import AgentConfig, parse_seconds, parse_size
 from offerd_agent.detect import advertised_resources, declared_resources
+from offerd_agent.dialogue import Dialogue
+from offerd_agent.exposure import check_connection_file
 from offerd_agent.gpus.inventory import gpu_attributes, own_devices
 from offerd_agent.gpus.pool import GpuPool
 from offerd_agent.gpus.queue import GpuQueue
 from offerd_agent.hostname import check_hostname
+from offerd_agent.launcher.processes import boot_id
+from offerd_agent.launcher.protocol import Message
 from offerd_agent.launcher_link import LauncherLink
 from offerd_agent.launches import Launches
 from offerd_agent.load.host import find_host
 from offerd_agent.load.meter import Meter
 from offerd_agent.load.sampler import Sampler
 from offerd_agent.master_link import MasterLink
-from offerd_agent.output import parse_max_output
+from offerd_agent.orders import Orders
+from offerd_agent.users import TaskUsers
 from offerd_agent.workdir import claim
 
+log = logging.getLogger(__name__)
+
+_KEPT_SHARE = 0.2  # Of the filesystem, without --keep-size.
 _STOP_SECONDS = 10  # For the tasks to die. The launcher sends SIGKILL long before that.
 _FAREWELL_SECONDS = 1  # For the master to acknowledge that they did.
 
 
-async def run_agent(
-    config: AgentConfig,
-    connection: Connection,
-    reread: Callable[[], Connection] | None = None,
-) -> None:
-    """Serve until cancelled. `reread` gives the connection anew before each reconnection."""
+async def run_agent(config: AgentConfig, connection: Source) -> None:
+    """Serve until cancelled."""
+    masters = Masters(connection)
     declared = declared_resources(config)
-    max_output_bytes = parse_max_output(config.max_output)
+    users = TaskUsers(config.task_user)
+    if users.switches and not isinstance(connection, Connection):
+        check_connection_file(connection)
+    max_output_bytes = parse_size("--max-output", config.max_output)
+    keep_seconds = parse_seconds("--keep-for", config.keep_for)
+    keep_bytes = parse_size("--keep-size", config.keep_size) if config.keep_size else 0
     gpus = GpuPool(own_devices(declared, config))
     identity = Register(
         name=check_name("agent name", config.name or socket.gethostname()),
         hostname=config.hostname and check_hostname(config.hostname),
         attributes=gpu_attributes(gpus.devices) | parse_attributes(config.attributes),
         version=VERSION,
+        boot_id=boot_id() or str(psutil.boot_time()),
         transient=config.stop_tasks_on_exit,
     )
-    with claim(config.work_dir) as work_dir:
+    with claim(config.work_dir, users.switches) as work_dir:
         host = find_host()
         resources = advertised_resources(declared, config, host.capacity, len(gpus.devices))
         identity.agent_id = work_dir.agent_id
         identity.resources.extend(encode_resources(resources))
         launcher = LauncherLink(work_dir.launcher, config.stop_tasks_on_exit)
         news = asyncio.Event()
-        gpu_queue = GpuQueue(gpus, launcher)
-        launches = Launches(work_dir, identity.name, launcher, gpu_queue, max_output_bytes, news)
+        orders = Orders(work_dir, identity.name, users, max_output_bytes)
+        launches = Launches(orders.start, launcher.send, GpuQueue(gpus, launcher.send), news.set)
+        keep_bytes = keep_bytes or int(_KEPT_SHARE * shutil.disk_usage(work_dir.root).total)
+        collector = Collector(work_dir, Retention(keep_seconds, keep_bytes), launches.__contains__)
         try:
-            await launches.attach()
+            await _attach(launcher, launches, collector)
             await gpus.look_for_outsiders(launcher.pid)
             with Meter(host, config, launcher) as meter:
                 sampler = Sampler(meter, launches.live, gpus, news)
-                link = MasterLink(identity, work_dir, launches, sampler, news)
-                await _serve(link, config, connection, reread)
+                link = MasterLink(masters, Dialogue(identity, launches), work_dir, sampler, news)
+                await _serve(link, launcher, collector, config)
         finally:
             await launcher.close(wait_for_exit=config.stop_tasks_on_exit or not launches.live)
 
 
+async def _attach(launcher: LauncherLink, launches: Launches, collector: Collector) -> None:
+    launches.on_launcher_found(await launcher.attach())
+    for launch_id in launches.ended:
+        collector.note_end(launch_id)
+
+
+async def _follow(launcher: LauncherLink, launches: Launches, collector: Collector) -> None:
+    def on_event(event: Message) -> None:
+        launches.on_event(event)
+        if event["kind"] == "ended":
+            collector.note_end(event["id"])
+
+    while True:
+        await launcher.listen(on_event)
+        log.error("the launcher died; starting another", extra={"tasks": len(launches.live)})
+        launches.on_launcher_lost()
+        await _attach(launcher, launches, collector)
+
+
 async def _serve(
-    link: MasterLink,
-    config: AgentConfig,
-    connection: Connection,
-    reread: Callable[[], Connection] | None,
+    link: MasterLink, launcher: LauncherLink, collector: Collector, config: AgentConfig
 ) -> None:
+    launches = link.dialogue.launches
     loops = (
-        link.launches.follow_launcher(),
-        link.launches.gpus.run(link.sampler.ask_for_report),
+        _follow(launcher, launches, collector),
+        launches.gpus.run(launcher, link.sampler.ask_for_report),
+        collector.run(),
         link.sampler.run(),
-        link.run(connection, reread),
+        link.run(),
     )
     async with running(*loops) as tasks:
         try:
@@ -88,7 +125,7 @@ async def _serve(
 
 
 async def _stop_tasks(link: MasterLink) -> None:
-    launches = link.launches
+    launches = link.dialogue.launches
     launches.stop_all()
     await _wait_while(lambda: bool(launches.live), _STOP_SECONDS)
     await _wait_while(lambda: link.registered and bool(launches.ended), _FAREWELL_SECONDS)

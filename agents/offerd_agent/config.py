@@ -3,6 +3,9 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from offerd.core.durations import parse_duration
+from offerd.core.resources import MILLI, parse_scalar
+from offerd.errors import Invalid
 from offerd_agent.load.source import LoadSource
 
 
@@ -15,9 +18,29 @@ class AgentConfig:
     hostname: str = ""  # Empty: localhost if the master is on loopback, else the host's name.
     max_output: str = "128M"  # Kept of each stream of each task.
     task_user: str = ""  # A name or a number. Empty: the master's mapping, else nobody.
+    keep_for: str = "7d"  # The sandbox and output of an ended task.
+    keep_size: str = ""  # Those of all ended tasks. Empty: a fifth of the filesystem.
     # Agents that split one host each get one part of what is detected, and of the outside load.
     host_parts: int = 1
     host_part: int = 0
     stop_tasks_on_exit: bool = False
     # Takes the place of the host's other processes. All of it counts, whatever `host_parts` is.
     outside_load: LoadSource | None = None
+
+
+def parse_size(flag: str, text: str) -> int:
+    """Return bytes."""
+    try:
+        milli = parse_scalar("disk", text)
+    except Invalid:
+        milli = 0
+    if milli < MILLI:
+        raise Invalid(f"{flag} must be a size of at least 1M, such as 128M or 20G, not {text!r}")
+    return milli * 2**20 // MILLI
+
+
+def parse_seconds(flag: str, text: str) -> float:
+    try:
+        return parse_duration(text) / 1000
+    except Invalid as error:
+        raise Invalid(f"{flag}: {error}") from None

@@ -7,8 +7,8 @@ import socket
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from offerd.errors import OfferdError
@@ -24,6 +24,7 @@ _BOOT = (
 )
 _ATTEMPTS = 5
 _RETRY_SECONDS = 0.1
+_FULL_DISK_SECONDS = 5
 _HELLO_SECONDS = 60
 _EXIT_SECONDS = 5
 _READ_BYTES = 2**18
@@ -46,6 +47,17 @@ class LauncherLink:
 
     async def attach(self) -> list[Message]:
         """Find the launcher or start one, and return what it knows of each launch."""
+        while True:
+            try:
+                return await self._attach()
+            except OfferdError as error:
+                room = os.statvfs(self._directory)
+                if room.f_bavail and (room.f_favail or not room.f_files):
+                    raise
+                log.warning("waiting for room on the disk", extra={"cause": str(error)})
+            await asyncio.sleep(_FULL_DISK_SECONDS)
+
+    async def _attach(self) -> list[Message]:
         for _ in range(_ATTEMPTS):  # One that is found may be on its way out.
             await self._reap()
             try:
@@ -103,10 +115,8 @@ class LauncherLink:
             return None
         connection = socket.socket(socket.AF_UNIX)
         connection.setblocking(False)
-        # A socket's address holds about 100 bytes, and a work directory's path can be longer.
-        with tempfile.TemporaryDirectory(dir="/tmp") as short:
-            Path(short, "link").symlink_to(self._directory)
-            if connection.connect_ex(f"{short}/link/{SOCKET_NAME}") == 0:
+        with _short_path(self._directory) as directory:
+            if connection.connect_ex(f"{directory}/{SOCKET_NAME}") == 0:
                 return connection
         connection.close()
         return None
@@ -159,6 +169,21 @@ class LauncherLink:
             self._writer = None
         self._unsent.clear()
         self._answer(None)
+
+
+@contextmanager
+def _short_path(directory: Path) -> Iterator[str]:
+    """A socket's address holds about 100 bytes, and a work directory's path can be longer."""
+    if sys.platform == "linux":  # This way needs no room on any disk.
+        descriptor = os.open(directory, os.O_PATH)
+        try:
+            yield f"/proc/self/fd/{descriptor}"
+        finally:
+            os.close(descriptor)
+    else:
+        with tempfile.TemporaryDirectory(dir="/tmp") as short:
+            Path(short, "link").symlink_to(directory)
+            yield f"{short}/link"
 
 
 def _check_protocol(hello: Message) -> None:

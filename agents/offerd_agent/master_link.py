@@ -2,121 +2,126 @@
 
 import asyncio
 import logging
-from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
-from itertools import islice
+from dataclasses import dataclass, field
 
 import grpc
 
 from offerd import rpc
-from offerd.connection import Connection
-from offerd.errors import Conflict, Invalid, OfferdError, Unauthenticated, Unreachable
+from offerd.errors import Conflict, Forbidden, Invalid, Unauthenticated, Unreachable
+from offerd.masters import EAGER_SECONDS, Masters
 from offerd.together import run_together
-from offerd.v1.agent_pb2 import ConnectRequest, ConnectResponse, Register, Registered
+from offerd.v1.agent_pb2 import ConnectRequest, ConnectResponse
 from offerd.v1.agent_pb2_grpc import AgentServiceStub
-from offerd.wire import encode_status
+from offerd_agent.dialogue import Dialogue
 from offerd_agent.hostname import default_hostname
-from offerd_agent.launches import Launches
+from offerd_agent.launcher.lease import clock_ms
 from offerd_agent.load.sampler import Sampler
 from offerd_agent.output import OutputReads
 from offerd_agent.workdir import WorkDir
 
 log = logging.getLogger(__name__)
 
+CONNECTION_SECONDS = 3  # A frozen master must not keep the agent from the next for long.
 REGISTRATION_SECONDS = 15
-_UPDATES_PER_MESSAGE = 1000  # Each is under 1 KiB.
+_NAME_WILL_BE_FREE = "has just disconnected"  # In the one conflict that passes by itself.
 
 _Call = grpc.aio.StreamStreamCall[ConnectRequest, ConnectResponse]
 
 
+class _Declined(Unreachable):
+    """The master answers, and does not serve now. Most likely it is a standby."""
+
+
 @dataclass(slots=True)
 class MasterLink:
-    identity: Register
+    masters: Masters
+    dialogue: Dialogue
     work_dir: WorkDir
-    launches: Launches
     sampler: Sampler
     news: asyncio.Event  # Set when there is something to send.
     registered: bool = False
-    _epoch: int = 0
+    _logged: dict[str, tuple[int, str]] = field(default_factory=dict)  # By address.
 
-    async def run(self, connection: Connection, reread: Callable[[], Connection] | None) -> None:
+    async def run(self) -> None:
         """Stay connected. Only a master's refusal ends this."""
         await self.sampler.first_look.wait()
-        delays = rpc.backoff_seconds()
+        masters = self.masters
         while True:
-            for address in connection.masters:
-                cause = await self._try(address, connection)
-                what = "lost the master" if self.registered else "no master yet"
-                log.warning(f"{what}; will retry", extra={"master": address, "cause": cause})
-                if self.registered:
-                    self.registered, delays = False, rpc.backoff_seconds()
-            await asyncio.sleep(next(delays))
-            if reread:
-                connection = self._refreshed(connection, reread)
+            token = masters.connection.token
+            failure = await self._try(masters.address)
+            self._log(failure)
+            self.registered = False
+            await asyncio.sleep(masters.failed(failure))
+            if masters.connection.token != token:
+                self.dialogue.forget_epoch()
 
-    def _refreshed(self, connection: Connection, reread: Callable[[], Connection]) -> Connection:
-        try:
-            fresh = reread()
-        except OfferdError as error:
-            log.warning("keeping the connection as it was", extra={"cause": str(error)})
-            return connection
-        if fresh.token != connection.token:
-            self._epoch = 0  # Another cluster, which counts from its own start.
-        return fresh
+    def _log(self, failure: Unreachable) -> None:
+        """Each cause once, and none loudly that an election explains."""
+        electing = isinstance(failure, _Declined) and self.masters.seconds_lost < EAGER_SECONDS
+        routine = not self.registered and (electing or failure.leader)
+        level, address = logging.DEBUG if routine else logging.WARNING, self.masters.address
+        if self._logged.get(address) != (level, str(failure)):
+            self._logged[address] = level, str(failure)
+            what = "lost the master" if self.registered else "no master yet"
+            log.log(level, f"{what}; will retry", extra={"master": address, "cause": str(failure)})
 
-    async def _try(self, address: str, connection: Connection) -> str:
+    async def _try(self, address: str) -> Unreachable:
         """Serve one stream for as long as it lasts, and return why it ended."""
+        connection = self.masters.connection
         try:
             async with rpc.open_async_channel(address, connection) as channel:
                 call = AgentServiceStub(channel).Connect(metadata=rpc.credentials(connection))
                 await self._serve(call, address)
         except grpc.RpcError as failure:
-            error = rpc.translate(failure, address)
-            if isinstance(error, Invalid | Conflict | Unauthenticated):
-                raise type(error)(f"the master at {address} refused this agent: {error}") from None
-            return str(error)
+            return self._judge(failure, address)
         except TimeoutError:
-            return "the master is silent"
+            return Unreachable("the master is silent")
         except Unreachable as error:
-            return str(error)
-        return "the stream ended"
+            return error
+        return Unreachable("the stream ended")
+
+    def _judge(self, failure: grpc.RpcError, address: str) -> Unreachable:
+        """Raise a refusal that waiting would not change."""
+        error = rpc.translate(failure, address)
+        match error:
+            case Unreachable() if rpc.FROM_MASTER in rpc.trailers(failure):
+                declined = _Declined(str(error))
+                declined.leader = error.leader
+                return declined
+            case Conflict() if _NAME_WILL_BE_FREE in str(error):
+                pass
+            case Unauthenticated() if self.masters.refresh():
+                pass
+            case Invalid() | Conflict() | Unauthenticated() | Forbidden():
+                raise type(error)(f"the master at {address} refused this agent: {error}") from None
+        return Unreachable(str(error))
 
     async def _serve(self, call: _Call, address: str) -> None:
+        async with asyncio.timeout(CONNECTION_SECONDS):
+            await call.wait_for_connection()
         async with asyncio.timeout(REGISTRATION_SECONDS):
             await _write(call, self._registration(address))
             first = await _read(call)
-        terms = first.registered
-        self._accept(terms)
+        self.dialogue.accept(terms := first.registered)
+        self.registered = True
+        self._logged.clear()
+        self.masters.reached(terms.masters)
+        self.sampler.adjust(terms.window_seconds, self.dialogue.period_seconds)
         log.info("registered", extra={"master": address, "epoch": terms.epoch})
-        reads = OutputReads(self.work_dir, self.launches, self.news)
-        self.launches.on_end = reads.check
+        reads = OutputReads(self.work_dir, self.dialogue.launches, self.news)
+        self.dialogue.launches.on_end = reads.check
         self._obey(first, reads)
         await run_together(
             self._receive(call, reads, rpc.MISSED_HEARTBEATS * terms.heartbeat_seconds),
-            self._send(call, reads, terms.report_seconds),
+            self._send(call, reads),
             reads.poll(),
         )
 
     def _registration(self, address: str) -> ConnectRequest:
-        message = ConnectRequest(register=self.identity, load=self.sampler.report())
-        message.register.hostname = self.identity.hostname or default_hostname(address)
-        message.register.launch_ids.extend([*self.launches.live, *self.launches.ended])
-        self.launches.repeat_updates()
-        self._add_updates(message, len(self.launches.unsent))
+        message = self._with_load(self.dialogue.registration(clock_ms()))
+        message.register.hostname = message.register.hostname or default_hostname(address)
         return message
-
-    def _accept(self, terms: Registered) -> None:
-        periods = (terms.report_seconds, terms.heartbeat_seconds, terms.window_seconds)
-        if not all(seconds > 0 for seconds in periods):
-            raise Unreachable("the master's answer to the registration is incomplete")
-        if terms.epoch < self._epoch:
-            raise Unreachable(
-                f"the master's epoch is {terms.epoch}, and this agent has served {self._epoch}; "
-                "if the master's state was replaced on purpose, restart the agent"
-            )
-        self.registered, self._epoch = True, terms.epoch
-        self.sampler.adjust(terms.window_seconds, terms.report_seconds)
 
     async def _receive(self, call: _Call, reads: OutputReads, silence_seconds: float) -> None:
         while True:
@@ -125,45 +130,38 @@ class MasterLink:
             self._obey(message, reads)
 
     def _obey(self, message: ConnectResponse, reads: OutputReads) -> None:
-        for launch in message.launches:
-            if launch.epoch >= self._epoch:
-                self.launches.start(launch)
-            else:
-                log.warning("ignored an old epoch's launch", extra={"launch_id": launch.launch_id})
-        for kill in message.kills:
-            self.launches.kill(kill.launch_id)
-        self.launches.acknowledge(message.acknowledged_launch_ids)
+        self.dialogue.obey(message, clock_ms())
         for read in message.reads:
             reads.add(read)
 
-    async def _send(self, call: _Call, reads: OutputReads, report_seconds: float) -> None:
+    async def _send(self, call: _Call, reads: OutputReads) -> None:
         """The stream's only writer. All that happens during one write goes into the next."""
-        loop = asyncio.get_running_loop()
+        loop, launches = asyncio.get_running_loop(), self.dialogue.launches
         while True:
-            timer = loop.call_later(report_seconds, self.sampler.ask_for_report)
+            timer = loop.call_later(self.dialogue.period_seconds, self.sampler.ask_for_report)
             try:
                 while not self.sampler.report_is_due:
                     await self.news.wait()
                     self.news.clear()
-                    while (self.launches.unsent or reads.ready) and not self.sampler.report_is_due:
-                        await _write(call, self._fill(ConnectRequest(), reads))
+                    while (launches.unsent or reads.ready) and not self.sampler.report_is_due:
+                        await _write(call, self._next_message(reads))
             finally:
                 timer.cancel()
-            await _write(call, self._fill(ConnectRequest(load=self.sampler.report()), reads))
+            await _write(call, self._with_load(self._next_message(reads)))
             self.news.set()  # More may be left than one message holds.
 
-    def _fill(self, message: ConnectRequest, reads: OutputReads) -> ConnectRequest:
-        self._add_updates(message, _UPDATES_PER_MESSAGE)
+    def _next_message(self, reads: OutputReads) -> ConnectRequest:
+        message = self.dialogue.next_message(clock_ms())
         size_bytes = 0
         while reads.ready and size_bytes < rpc.BATCH_BYTES:
             message.output.append(chunk := reads.answer_next())
             size_bytes += chunk.ByteSize()
         return message
 
-    def _add_updates(self, message: ConnectRequest, limit: int) -> None:
-        unsent = self.launches.unsent
-        for launch_id in list(islice(unsent, limit)):
-            message.updates.add(launch_id=launch_id, status=encode_status(unsent.pop(launch_id)))
+    def _with_load(self, message: ConnectRequest) -> ConnectRequest:
+        if (report := self.sampler.report()) is not None:
+            message.load.CopyFrom(report)
+        return message
 
 
 async def _write(call: _Call, message: ConnectRequest) -> None:

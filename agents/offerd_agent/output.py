@@ -4,7 +4,6 @@ import asyncio
 import time
 from collections import deque
 
-from offerd.core.resources import MILLI, parse_scalar
 from offerd.errors import Invalid
 from offerd.v1.agent_pb2 import OutputChunk, ReadOutput
 from offerd_agent.launcher.segments import STREAMS, read_piece, written_bytes
@@ -58,7 +57,10 @@ class OutputReads:
         except FileNotFoundError:
             chunk.complete = launch_id in self._launches.ended  # It never started.
             if not live and not chunk.complete:
-                chunk.error = f"the agent has no output of launch {launch_id}"
+                chunk.error = (
+                    f"the agent has no output of launch {launch_id}: it was collected by age or "
+                    "size (see the agent's --keep-for and --keep-size), or the task never started"
+                )
         except (Invalid, OSError) as error:
             chunk.error = f"cannot read the output: {error}"
         else:
@@ -85,14 +87,3 @@ class OutputReads:
         directory = self._work_dir.output(read.launch_id)
         offsets = (min(offset, _MAX_OFFSET) for offset in (read.stdout_offset, read.stderr_offset))
         return [(directory, *each) for each in zip(STREAMS, offsets, strict=True)]
-
-
-def parse_max_output(text: str) -> int:
-    """Return bytes."""
-    try:
-        milli = parse_scalar("disk", text)
-    except Invalid:
-        milli = 0
-    if milli < MILLI:
-        raise Invalid(f"--max-output must be a size of at least 1M, such as 128M, not {text!r}")
-    return milli * 2**20 // MILLI

@@ -1,16 +1,20 @@
 """The agent's work directory: its lock, its identity and where a launch's files lie."""
 
 import fcntl
+import os
 import re
 import secrets
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from offerd.errors import Conflict, Invalid
+from offerd_agent.exposure import open_way_to_sandboxes
 
 _LAUNCH_ID = re.compile(r"[0-9a-f]{1,128}")
+# Other users may pass to a sandbox of their own, and see nothing else.
+_MODES = {"sandboxes": 0o711, "output": 0o700, "launcher": 0o700}
 
 
 def check_launch_id(launch_id: str) -> str:
@@ -23,7 +27,7 @@ def check_launch_id(launch_id: str) -> str:
 @dataclass(frozen=True, slots=True)
 class WorkDir:
     root: Path
-    agent_id: str
+    agent_id: str = field(repr=False)
 
     @property
     def launcher(self) -> Path:
@@ -38,15 +42,18 @@ class WorkDir:
 
 
 @contextmanager
-def claim(path: Path) -> Iterator[WorkDir]:
+def claim(path: Path, for_other_users: bool) -> Iterator[WorkDir]:
     """Set the directory up, and keep other agents out of it."""
     root = path.resolve()
     with ExitStack() as stack:
         try:
-            (root / "sandboxes").mkdir(parents=True, exist_ok=True)
-            for private in ("output", "launcher"):
-                (root / private).mkdir(mode=0o700, exist_ok=True)
-            lock = stack.enter_context((root / "agent.lock").open("w"))
+            root.mkdir(0o755, parents=True, exist_ok=True)
+            if for_other_users:
+                open_way_to_sandboxes(root)
+            for name, mode in _MODES.items():
+                (root / name).mkdir(mode, exist_ok=True)
+                (root / name).chmod(mode)
+            lock = stack.enter_context(open(root / "agent.lock", "w", opener=_private))
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             agent_id = _identity(root / "agent-id")
         except BlockingIOError:
@@ -57,6 +64,16 @@ def claim(path: Path) -> Iterator[WorkDir]:
 
 
 def _identity(path: Path) -> str:
-    if not path.exists() or not path.stat().st_size:
-        path.write_text(secrets.token_hex(8) + "\n")
-    return path.read_text(errors="replace").strip()
+    """It is a secret, and must outlast a loss of power."""
+    with open(path, "a+", errors="replace", opener=_private) as file:
+        file.seek(0)
+        if not (agent_id := file.read().strip()):
+            print(agent_id := secrets.token_hex(16), file=file, flush=True)
+            os.fsync(file.fileno())
+    return agent_id
+
+
+def _private(path: str, flags: int) -> int:
+    descriptor = os.open(path, flags, 0o600)
+    os.fchmod(descriptor, 0o600)
+    return descriptor

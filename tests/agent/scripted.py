@@ -17,7 +17,7 @@ from offerd.v1 import agent_pb2, agent_pb2_grpc
 from offerd.wire import decode_status, encode_command, encode_resources
 from offerd_agent.agent import run_agent
 from offerd_agent.config import AgentConfig
-from tests.live import OFFERD, PATIENCE_SECONDS
+from tests.live import ME, OFFERD, PATIENCE_SECONDS
 
 TOKEN = "the-cluster-token"
 
@@ -46,9 +46,11 @@ class ScriptedMaster(agent_pb2_grpc.AgentServiceServicer):
 
     def __init__(self):
         self.terms = agent_pb2.Registered(
-            epoch=1, report_seconds=0.2, heartbeat_seconds=300, window_seconds=3
+            epoch=1, report_seconds=0.2, heartbeat_seconds=300, window_seconds=3, lease_seconds=600
         )
         self.acknowledges = True
+        self.renews = True
+        self.heard_clock_ms = 0
         self.refusal = None
         self.greetings = []  # The first message of each stream.
         self.history = {}  # Each launch's statuses, as they came.
@@ -76,6 +78,8 @@ class ScriptedMaster(agent_pb2_grpc.AgentServiceServicer):
         if self.refusal:
             await context.abort(*self.refusal)
         self._outbox = outbox = asyncio.Queue()
+        if self.renews:
+            self.heard_clock_ms = first.clock_ms
         self.send(registered=self.terms)
         self._take(first)
         self.greetings.append(first)
@@ -91,6 +95,10 @@ class ScriptedMaster(agent_pb2_grpc.AgentServiceServicer):
             self._take(request)
 
     def _take(self, request):
+        if self.renews:
+            self.heard_clock_ms = request.clock_ms
+            if request.renew_lease:
+                self.send()
         ended = []
         for update in request.updates:
             status = decode_status(update.status)
@@ -105,7 +113,9 @@ class ScriptedMaster(agent_pb2_grpc.AgentServiceServicer):
             self._chunks.pop(chunk.read_id).set_result(chunk)
 
     def send(self, **fields):
-        self._outbox.put_nowait(agent_pb2.ConnectResponse(**fields))
+        self._outbox.put_nowait(
+            agent_pb2.ConnectResponse(**{"heard_clock_ms": self.heard_clock_ms} | fields)
+        )
 
     async def next_greeting(self):
         count = len(self.greetings)
@@ -115,10 +125,11 @@ class ScriptedMaster(agent_pb2_grpc.AgentServiceServicer):
     def hang_up(self):
         self._outbox.put_nowait(None)
 
-    def order(self, *argv, launch_id=None, epoch=None, resources="", **command):
+    def order(self, *argv, launch_id=None, epoch=None, resources="", user="", **command):
         return agent_pb2.Launch(
             launch_id=launch_id or next(self.ids),
             epoch=self.terms.epoch if epoch is None else epoch,
+            unix_user=user,
             resources=encode_resources(parse_resources(resources)),
             command=encode_command(Command(argv, **command)),
         )
@@ -181,7 +192,8 @@ async def serving():
 @asynccontextmanager
 async def agent_of(master, work_dir, connection=None, **config):
     """An agent in this process, once it has registered."""
-    config = AgentConfig(work_dir, **{"name": "a1", "stop_tasks_on_exit": True} | config)
+    defaults = {"name": "a1", "stop_tasks_on_exit": True, "task_user": ME}
+    config = AgentConfig(work_dir, **defaults | config)
     count = len(master.greetings)
     agent = asyncio.create_task(run_agent(config, connection or master.connection))
     try:
@@ -206,6 +218,7 @@ class Daemons:
 
     def spawn(self, *flags, **options):
         files = ("--work-dir", self.work_dir, "--connection", self.connection_file)
+        flags = ("--task-user", ME, *flags)
         with self.log_file.open("ab") as log:
             self.agent = psutil.Popen([*OFFERD, "agent", *files, *flags], stderr=log, **options)
 
@@ -218,5 +231,5 @@ class Daemons:
         return await asyncio.to_thread(self.agent.wait, PATIENCE_SECONDS)
 
     def launcher(self):
-        (launcher,) = self.agent.children()
+        (launcher,) = (each for each in self.agent.children() if each.name() not in ("du", "find"))
         return launcher

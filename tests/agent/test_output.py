@@ -10,8 +10,8 @@ import pytest
 
 from offerd.core.status import TaskState
 from offerd.errors import Invalid
+from offerd_agent.config import parse_size
 from offerd_agent.launcher.segments import SegmentWriter, read_piece, written_bytes
-from offerd_agent.output import parse_max_output
 from tests.agent.scripted import agent_of, python, until
 from tests.live import Cluster
 
@@ -71,7 +71,7 @@ def test_full_disk_leaves_a_gap_that_readers_are_told_of(tmp_path):
 @pytest.mark.parametrize("text", ["", "0", "-1", "10k", "lots", "nan"])
 def test_limit_must_be_a_size(text):
     with pytest.raises(Invalid, match="--max-output must be a size"):
-        parse_max_output(text)
+        parse_size("--max-output", text)
 
 
 async def test_reopening_a_stream_truncates_nothing(master, tmp_path):

@@ -18,10 +18,10 @@ _LOOK_SECONDS = 1.0
 
 
 class GpuQueue:
-    def __init__(self, pool: GpuPool, launcher: LauncherLink) -> None:
+    def __init__(self, pool: GpuPool, send: Callable[[Message], None]) -> None:
         self.pool = pool
         self.waiting: dict[str, tuple[int, Message]] = {}  # Thousandths, and the order to start.
-        self._launcher = launcher
+        self._send = send
         self._changed = asyncio.Event()
         self._logged: set[str] = set()
 
@@ -36,7 +36,7 @@ class GpuQueue:
         if self.pool.held.pop(launch_id, None):
             self._changed.set()
 
-    async def run(self, on_busy_change: Callable[[], None]) -> None:
+    async def run(self, launcher: LauncherLink, on_busy_change: Callable[[], None]) -> None:
         busy_count = self.pool.busy_count
         while True:
             with suppress(TimeoutError):
@@ -45,8 +45,8 @@ class GpuQueue:
             self._changed.clear()
             # A device that is freed during the look has not been looked at.
             held = set(self.pool.held)
-            await self.pool.look_for_outsiders(self._launcher.pid)
-            if self._launcher.is_attached and held <= self.pool.held.keys():
+            await self.pool.look_for_outsiders(launcher.pid)
+            if launcher.is_attached and held <= self.pool.held.keys():
                 self._start_those_that_fit()
             if self.pool.busy_count != busy_count:
                 busy_count = self.pool.busy_count
@@ -57,7 +57,7 @@ class GpuQueue:
             if shares := self.pool.assign(launch_id, milli):
                 del self.waiting[launch_id]
                 order["env"][VISIBLE] = ",".join(shares)
-                self._launcher.send(order | {"gpus": shares})
+                self._send(order | {"gpus": shares})
             elif launch_id not in self._logged:
                 log.warning("a task waits for room on a GPU", extra={"launch_id": launch_id})
         self._logged = set(self.waiting)

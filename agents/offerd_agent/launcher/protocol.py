@@ -2,7 +2,9 @@
 
 From the agent:
   attach    stop_on_detach
-  start     id, argv, env, cwd, sandbox, output, max_output_bytes, signal, grace_seconds, [gpus]
+  start     id, argv, env, cwd, sandbox, output, max_output_bytes, signal, grace_seconds,
+            user (name, uid, gid, groups; or null), leased, [gpus]
+  lease     heard_ms, length_ms: it replaces the last one, for all leased tasks
   kill      id
   forget    ids
   measure
@@ -10,8 +12,9 @@ From the agent:
 
 From the launcher:
   hello     protocol, version, pid, and `launches`: the last `started` or `ended` of each
-  started   id, pid, start_time, and the order's gpus: {device: thousandths}
-  ended     id, and one of: `returncode` with `killed`; `error` with `exit_code`; `lost`
+  started   id, pid, start_time, and the order's leased and gpus: {device: thousandths}
+  ended     id, and one of: `returncode` with `killed`; `error` with `exit_code`; `lost`;
+            `lease_expired`
   measured  cpu_seconds (all it ever ran), tasks: {id: [age_seconds, cpu_seconds, mem_bytes]}
 """
 
@@ -19,7 +22,7 @@ import json
 from collections.abc import Iterable
 from typing import Any
 
-PROTOCOL = 2
+PROTOCOL = 3
 SOCKET_NAME = "socket"
 
 Message = dict[str, Any]

@@ -4,11 +4,15 @@ Offsets count all that the task wrote. What lies in no file was dropped.
 """
 
 import os
-from contextlib import suppress
+import stat
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
 STREAMS = ("stdout", "stderr")
-_APPEND = os.O_WRONLY | os.O_CREAT | os.O_APPEND
+# A task that runs as the agent's own user can put a link or a pipe in a file's place.
+_WARY = os.O_NOFOLLOW | os.O_NONBLOCK
+_APPEND = os.O_WRONLY | os.O_CREAT | os.O_APPEND | _WARY
 _MOST_SEGMENTS = 64  # A disk that fills again and again leaves many small ones.
 
 
@@ -81,31 +85,45 @@ class Piece(NamedTuple):
 
 def read_piece(directory: str, stream: str, offset: int, most_bytes: int) -> Piece:
     """Read from the first byte that is kept at or after `offset`."""
-    starts = _starts(directory, stream)
-    for start in starts:
-        try:
-            descriptor = os.open(f"{directory}/{stream}.{start}", os.O_RDONLY | os.O_NONBLOCK)
-        except FileNotFoundError:  # Dropped this instant.
-            continue
-        try:
+    with _opened(directory) as folder:
+        starts = _starts(folder, stream)
+        for start in starts:
             skipped = max(0, offset - start)
-            data = os.pread(descriptor, most_bytes + 1, skipped)
-        finally:
-            os.close(descriptor)
-        is_last = start == starts[-1]
-        if data or is_last:
-            reaches_end = is_last and len(data) <= most_bytes
-            return Piece(start + skipped - offset, data[:most_bytes], reaches_end)
+            try:
+                data = _read(folder, f"{stream}.{start}", skipped, most_bytes + 1)
+            except FileNotFoundError:  # Dropped this instant.
+                continue
+            is_last = start == starts[-1]
+            if data or is_last:
+                reaches_end = is_last and len(data) <= most_bytes
+                return Piece(start + skipped - offset, data[:most_bytes], reaches_end)
     return Piece(0, b"", True)
+
+
+def _read(folder: int, name: str, offset: int, most_bytes: int) -> bytes:
+    with _opened(name, folder) as descriptor:
+        details = os.fstat(descriptor)
+        if not stat.S_ISREG(details.st_mode) or details.st_nlink > 1:
+            raise OSError(f"{name} was replaced by a link or a special file")
+        return os.pread(descriptor, most_bytes, offset)
+
+
+@contextmanager
+def _opened(path: str, folder: int | None = None) -> Iterator[int]:
+    descriptor = os.open(path, os.O_RDONLY | _WARY, dir_fd=folder)
+    try:
+        yield descriptor
+    finally:
+        os.close(descriptor)
 
 
 def written_bytes(directory: str, stream: str) -> int:
     with suppress(OSError):
         if starts := _starts(directory, stream):
-            return starts[-1] + os.stat(f"{directory}/{stream}.{starts[-1]}").st_size  # noqa: PTH116
+            return starts[-1] + os.lstat(f"{directory}/{stream}.{starts[-1]}").st_size
     return 0
 
 
-def _starts(directory: str, stream: str) -> list[int]:
+def _starts(directory: str | int, stream: str) -> list[int]:
     names = (name.partition(".") for name in os.listdir(directory))  # noqa: PTH208
     return sorted(int(start) for kind, _, start in names if kind == stream and start.isdecimal())

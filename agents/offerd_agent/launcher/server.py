@@ -10,11 +10,13 @@ from pathlib import Path
 
 from offerd_agent.launcher import processes
 from offerd_agent.launcher.journal import Journal
+from offerd_agent.launcher.lease import Lease
 from offerd_agent.launcher.protocol import PROTOCOL, SOCKET_NAME, Decoder, Message, encode
 from offerd_agent.launcher.supervisor import Supervisor, kill_leftovers
 
 STOP_GRACE_SECONDS = 1.0
 _DEADLINE_POLL_SECONDS = 0.05
+_FULL_DISK_POLL_SECONDS = 1.0
 _DESCRIPTORS = 10_240  # Two for each task. macOS allows no more.
 _READ_BYTES = 8192  # A few launches, so that their results flow while a large batch starts.
 
@@ -48,17 +50,27 @@ class Server:
     def run(self, first_agent: socket.socket) -> None:
         self._recover()
         self._attach(first_agent)
-        while self._peer or not self._supervisor.idle:
-            timeout = _DEADLINE_POLL_SECONDS if self._supervisor.has_deadlines else None
-            ready = self._selector.select(timeout)
+        while self._peer or not self._supervisor.idle or self._holds_unsaved_outcomes():
+            ready = self._selector.select(self._longest_wait())
             for key, _ in ready:
                 key.data()
             self._supervisor.settle()
             self._flush()
         Path(SOCKET_NAME).unlink(missing_ok=True)
 
+    def _holds_unsaved_outcomes(self) -> bool:
+        if self._journal.failure:
+            self._journal.rewrite()
+        return bool(self._journal.failure and self._journal.launches)
+
+    def _longest_wait(self) -> float | None:
+        """Deadlines are polled, because a timeout stands still while the host is suspended."""
+        if self._supervisor.has_deadlines:
+            return _DEADLINE_POLL_SECONDS
+        return _FULL_DISK_POLL_SECONDS if self._journal.failure else None
+
     def _recover(self) -> None:
-        running = [each for each in self._journal.launches.values() if each["kind"] == "started"]
+        running = [each for each in self._journal.launches.values() if each["kind"] != "ended"]
         kill_leftovers(running, self._journal.same_boot)
         for launch in running:
             self._report({"kind": "ended", "id": launch["id"], "lost": True})
@@ -109,7 +121,9 @@ class Server:
     def _obey(self, order: Message, peer: Peer) -> None:
         match order["kind"]:
             case "start" if order["id"] not in self._journal.launches:
-                self._supervisor.start(order)
+                self._start(order)
+            case "lease":
+                self._supervisor.renew(Lease(order["heard_ms"], order["length_ms"]))
             case "kill":
                 self._supervisor.kill(order["id"])
             case "forget":
@@ -120,6 +134,15 @@ class Server:
                 peer.stop_on_detach = order["stop_on_detach"]
             case "stop_all":
                 self._supervisor.kill_all(STOP_GRACE_SECONDS)
+
+    def _start(self, order: Message) -> None:
+        """On record first, or the launcher's death could leave a process that nobody knows of."""
+        self._journal.record({"kind": "starting", "id": order["id"]})
+        if failure := self._journal.failure:
+            error = f"cannot record the launch in the agent's work directory: {failure}"
+            self._report({"kind": "ended", "id": order["id"], "error": error, "exit_code": 126})
+        else:
+            self._supervisor.start(order)
 
     def _flush(self) -> None:
         if not (peer := self._peer) or not peer.unsent:

@@ -4,7 +4,10 @@ import errno
 import os
 import selectors
 import subprocess
+from pathlib import Path
 
+from offerd_agent.launcher.account import acting_as
+from offerd_agent.launcher.processes import die_with_parent
 from offerd_agent.launcher.protocol import Message
 from offerd_agent.launcher.pump import Pump
 from offerd_agent.launcher.segments import STREAMS, SegmentWriter
@@ -46,6 +49,10 @@ def _prepare(order: Message, pipes: list[tuple[int, int]]) -> None:
             os.mkdir(order[directory], 0o700)  # noqa: PTH102
         for _ in STREAMS:
             pipes.append(os.pipe())
+        if user := order["user"]:
+            os.chown(order["sandbox"], user["uid"], user["gid"])
+            for _, theirs in pipes:  # Or the task could not open /dev/stdout.
+                os.fchown(theirs, user["uid"], user["gid"])
     except FileExistsError:
         raise StartedBefore from None
     except OSError as error:
@@ -54,30 +61,49 @@ def _prepare(order: Message, pipes: list[tuple[int, int]]) -> None:
 
 
 def _execute(order: Message, stdout: int, stderr: int) -> int:
+    user = order["user"]
     try:
-        process = subprocess.Popen(
-            order["argv"],
-            env=order["env"],
-            cwd=order["cwd"],
-            stdout=stdout,
-            stderr=stderr,
-            start_new_session=True,
-        )
+        with acting_as(user):
+            try:
+                process = subprocess.Popen(
+                    order["argv"],
+                    env=order["env"],
+                    cwd=order["cwd"],
+                    stdout=stdout,
+                    stderr=stderr,
+                    start_new_session=True,
+                    user=user and user["uid"],
+                    group=user and user["gid"],
+                    # Nobody would be left to end its lease.
+                    preexec_fn=die_with_parent if order["leased"] else None,
+                )
+            except OSError as error:
+                raise _explain(error, order) from None
     except OSError as error:
-        raise _explain(error, order) from None
+        raise StartFailed(f"cannot become the user {user['name']}: {error.strerror}") from None
     process.returncode = 0  # Or Popen would reap it, and take the exit code with it.
     return process.pid
 
 
 def _explain(error: OSError, order: Message) -> StartFailed:
     program, cwd = order["argv"][0], order["cwd"]
+    who = f" as {order['user']['name']}" if order["user"] else ""
     if error.filename == cwd != program:
         shown = repr(cwd[:_SHOWN_CHARACTERS])
-        return StartFailed(f"cannot enter the working directory {shown}: {error.strerror}")
+        return StartFailed(f"cannot enter the working directory {shown}{who}: {error.strerror}")
     failed = f"cannot run {program[:_SHOWN_CHARACTERS]!r}"
-    if error.errno != errno.ENOENT:
-        return StartFailed(f"{failed}: {error.strerror}")
+    if not _is_missing(error, order):
+        return StartFailed(f"{failed}{who}: {error.strerror}")
     if "/" in program:
         return StartFailed(f"{failed}: no such file, or no such interpreter", 127)
     hint = "; no shell is involved, so use sh -c for a command line" if " " in program else ""
     return StartFailed(f"{failed}: not found on the task's PATH{hint}", 127)
+
+
+def _is_missing(error: OSError, order: Message) -> bool:
+    """A directory on the PATH that is closed to the user makes a missing program seem forbidden."""
+    program = order["argv"][0]
+    if error.errno != errno.EACCES or "/" in program:
+        return error.errno == errno.ENOENT
+    places = (Path(order["cwd"], each, program) for each in os.get_exec_path(order["env"]))
+    return not any(map(os.path.lexists, places))

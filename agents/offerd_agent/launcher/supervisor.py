@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
+from offerd_agent.launcher.lease import Lease, clock_ms
 from offerd_agent.launcher.processes import Process, Table, look, send_signal
 from offerd_agent.launcher.protocol import Message
 from offerd_agent.launcher.pump import Pump
@@ -26,7 +27,9 @@ class Task:
         self.grace_seconds: float = order["grace_seconds"]
         self.members = {pid: start_time}  # As last seen. They stay ours if they lose their parent.
         self.reaped_cpu_seconds = 0.0
+        self.has_group = True
         self.kill_requested = False
+        self.lease_expired = False
         self.sigkill_at = math.inf
         self.returncode: int | None = None
 
@@ -37,9 +40,19 @@ class Task:
 
     def signal(self, table: Table, number: int) -> bool:
         """Signal each process once. Return whether there was any."""
-        strays = [process.pid for process in self.family(table) if process.group != self.pid]
-        reached = [send_signal(pid, number) for pid in (-self.pid, *strays)]
-        return any(reached)
+        family = self.family(table)
+        if self.returncode is not None and table.get(self.pid):
+            self.has_group = False  # The id is a stranger's now.
+        # The id of a group that has been empty may be given out again.
+        self.has_group = self.has_group and send_signal(-self.pid, number)
+        strays = [each.pid for each in family if not self.has_group or each.group != self.pid]
+        reached = [send_signal(pid, number) for pid in strays]
+        return self.has_group or any(reached)
+
+    def outcome(self) -> Message:
+        if self.lease_expired:
+            return {"lease_expired": True}
+        return {"returncode": self.returncode, "killed": self.kill_requested}
 
 
 class Supervisor:
@@ -48,6 +61,8 @@ class Supervisor:
         self._selector = selector
         self._tasks: dict[str, Task] = {}
         self._ending: dict[str, Task] = {}
+        self._leased: dict[str, Task] = {}
+        self._lease = Lease()
         self._owners: dict[int, Task] = {}  # Of our children: main processes, and orphans.
         self._unowned: dict[int, int] = {}  # Start times of orphans that could be anyone's.
 
@@ -57,10 +72,13 @@ class Supervisor:
 
     @property
     def has_deadlines(self) -> bool:
-        return bool(self._ending)
+        return bool(self._ending or self._leased)
 
     def start(self, order: Message) -> None:
         ended = {"kind": "ended", "id": order["id"]}
+        if order["leased"] and self._lease.is_over(clock_ms()):
+            self._report(ended | {"lease_expired": True})
+            return
         try:
             pid, pumps = spawn(order, self._selector)
         except StartedBefore:
@@ -71,22 +89,20 @@ class Supervisor:
             process = look().get(pid)
             task = Task(order, pid, process.start_time if process else 0, pumps)
             self._tasks[task.id] = self._owners[pid] = task
+            if order["leased"]:
+                self._leased[task.id] = task
             started = {"kind": "started", "id": task.id, "pid": pid, "start_time": task.start_time}
-            self._report(started | {"gpus": order.get("gpus")})
+            self._report(started | {"gpus": order.get("gpus"), "leased": order["leased"]})
+
+    def renew(self, lease: Lease) -> None:
+        self._enforce_lease()  # One that ran out during a suspend stays run out.
+        self._lease = lease
 
     def kill(self, launch_id: str, longest_grace_seconds: float = math.inf) -> None:
         self.reap()  # A kill that comes too late is not the cause.
-        task = self._tasks.get(launch_id)
-        if task is None:
-            return
-        grace_seconds = min(task.grace_seconds, longest_grace_seconds)
-        task.sigkill_at = min(task.sigkill_at, time.monotonic() + grace_seconds)
-        if task.id not in self._ending:
-            self._ending[task.id] = task
-            task.kill_requested = True
-            table = self._look()
-            task.signal(table, task.kill_signal)
-            task.signal(table, signal.SIGCONT)  # A stopped process cannot clean up.
+        if task := self._tasks.get(launch_id):
+            grace_seconds = min(task.grace_seconds, longest_grace_seconds)
+            self._stop(task, time.monotonic() + grace_seconds, self._look())
 
     def kill_all(self, longest_grace_seconds: float) -> None:
         for launch_id in self._tasks:
@@ -99,6 +115,7 @@ class Supervisor:
 
     def settle(self) -> None:
         """Kill what has had its time, and report the tasks of which nothing is left."""
+        self._enforce_lease()
         now = time.monotonic()
         due = [t for t in self._ending.values() if t.returncode is not None or t.sigkill_at <= now]
         if not due:
@@ -108,10 +125,10 @@ class Supervisor:
             alive = task.signal(table, signal.SIGKILL if task.sigkill_at <= now else 0)
             if not alive and task.returncode is not None:
                 del self._tasks[task.id], self._ending[task.id]
+                self._leased.pop(task.id, None)
                 for pump in task.pumps:
                     pump.finish()
-                outcome = {"returncode": task.returncode, "killed": task.kill_requested}
-                self._report({"kind": "ended", "id": task.id} | outcome)
+                self._report({"kind": "ended", "id": task.id} | task.outcome())
         if self._unowned:
             self._kill_unowned(table)
 
@@ -129,6 +146,26 @@ class Supervisor:
         for who in (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN):
             total += _cpu_seconds(resource.getrusage(who))
         return {"kind": "measured", "cpu_seconds": total, "tasks": tasks}
+
+    def _enforce_lease(self) -> None:
+        lease, now_ms = self._lease, clock_ms()
+        if not self._leased or now_ms < lease.signal_ms(grace_seconds=lease.length_ms / 1000):
+            return
+        self.reap()  # A task that has ended by itself keeps its outcome.
+        sigkill_at = time.monotonic() + (lease.sigkill_ms - now_ms) / 1000
+        table = self._look()
+        for task in self._leased.values():
+            if now_ms >= lease.signal_ms(task.grace_seconds):
+                task.lease_expired |= task.id not in self._ending
+                self._stop(task, sigkill_at, table)
+
+    def _stop(self, task: Task, sigkill_at: float, table: Table) -> None:
+        task.sigkill_at = min(task.sigkill_at, sigkill_at)
+        if task.id not in self._ending:
+            self._ending[task.id] = task
+            task.kill_requested = True
+            task.signal(table, task.kill_signal)
+            task.signal(table, signal.SIGCONT)  # A stopped process cannot clean up.
 
     def _on_exit(self, pid: int, wait_status: int, usage: resource.struct_rusage) -> None:
         self._unowned.pop(pid, None)
@@ -176,7 +213,9 @@ def kill_leftovers(launches: list[Message], same_boot: bool) -> None:
     if not launches or not same_boot:
         return
     table = look()
-    leaders = table.verified({launch["pid"]: launch["start_time"] for launch in launches})
+    leaders = table.verified(
+        {each["pid"]: each["start_time"] for each in launches if "pid" in each}
+    )
     launch_ids = {launch["id"] for launch in launches}
     marked = [pid for pid in table.pids() if table.launch_id(pid) in launch_ids]
     family = [process.pid for process in table.family(leaders + marked)]

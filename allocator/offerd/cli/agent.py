@@ -1,6 +1,5 @@
 """`offerd agent`."""
 
-from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -47,17 +46,29 @@ def agent(
             help="The most that is kept of a task's stdout, and of its stderr. The oldest goes.",
         ),
     ] = "128M",
+    keep_for: Annotated[
+        str,
+        typer.Option(metavar="DURATION", help="How long an ended task's sandbox and output stay."),
+    ] = "7d",
+    keep_size: Annotated[
+        str,
+        typer.Option(
+            metavar="SIZE",
+            help="The most that those of all ended tasks take up. The oldest go. "
+            "Default: a fifth of the filesystem.",
+        ),
+    ] = "",
     connection: ConnectionFlag = None,
     log_level: LogLevelFlag = LogLevel.INFO,
 ) -> None:
     """Offer this host to a master, and run its tasks. They go on when the agent stops."""
-    from offerd.connection import Connection
     from offerd.daemon import run_until_signalled
     from offerd.logs import start_logging
     from offerd_agent.agent import run_agent
     from offerd_agent.config import AgentConfig
 
     start_logging(log_level)
-    find_connection = partial(Connection.find, connection)
-    config = AgentConfig(work_dir, name, resources, attributes, hostname, max_output, task_user)
-    run_until_signalled(run_agent(config, find_connection(), find_connection))
+    config = AgentConfig(
+        work_dir, name, resources, attributes, hostname, max_output, task_user, keep_for, keep_size
+    )
+    run_until_signalled(run_agent(config, connection))

@@ -2,6 +2,7 @@
 
 import asyncio
 import math
+import os
 from collections import Counter
 from collections.abc import AsyncIterator, Coroutine
 from contextlib import AsyncExitStack, asynccontextmanager
@@ -66,6 +67,7 @@ class Stage:
                 self._directory / name,
                 name,
                 f"cpus:{AGENT_CPUS};mem:2G;gpus:0",
+                task_user=str(os.geteuid()),
                 host_parts=parts,
                 host_part=part,
                 stop_tasks_on_exit=True,

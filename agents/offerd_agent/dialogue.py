@@ -1,0 +1,80 @@
+"""What the agent says to a master, and what it obeys. It does no I/O, and time is an argument."""
+
+import logging
+from itertools import islice
+
+from offerd.errors import Unreachable
+from offerd.v1.agent_pb2 import ConnectRequest, ConnectResponse, Register, Registered
+from offerd.wire import encode_status
+from offerd_agent.launcher.lease import Lease
+from offerd_agent.launches import Launches
+
+log = logging.getLogger(__name__)
+
+_UPDATES_PER_MESSAGE = 1000  # Each is under 1 KiB.
+_MESSAGES_PER_LEASE = 5
+
+
+class Dialogue:
+    """On each stream: send `registration`, `accept` the first answer, and `obey` every answer.
+
+    Send `next_message` while `launches.unsent` holds anything, and each `period_seconds` anyway.
+    """
+
+    def __init__(self, identity: Register, launches: Launches) -> None:
+        self.identity = identity
+        self.launches = launches
+        self.terms = Registered()  # Of the last master that was accepted.
+
+    @property
+    def period_seconds(self) -> float:
+        """Also with no leased task, or the first one would come with its lease used up."""
+        report_seconds, lease_seconds = self.terms.report_seconds, self.terms.lease_seconds
+        return min(report_seconds, lease_seconds / _MESSAGES_PER_LEASE or report_seconds)
+
+    def forget_epoch(self) -> None:
+        """Another cluster counts from its own start."""
+        self.terms = Registered()
+
+    def registration(self, now_ms: int) -> ConnectRequest:
+        self.launches.repeat_updates()
+        message = self._message(now_ms, len(self.launches.unsent))
+        message.register.CopyFrom(self.identity)
+        message.register.launch_ids.extend([*self.launches.live, *self.launches.ended])
+        return message
+
+    def accept(self, terms: Registered) -> None:
+        """Raise `Unreachable` for a master that must not be obeyed."""
+        periods = (terms.report_seconds, terms.heartbeat_seconds, terms.window_seconds)
+        if not all(seconds > 0 for seconds in periods) or not terms.lease_seconds >= 0:
+            raise Unreachable("the master's answer to the registration is incomplete")
+        if terms.epoch < self.terms.epoch:
+            raise Unreachable(
+                f"the master's epoch is {terms.epoch}, and this agent has served "
+                f"{self.terms.epoch}; if the master's state was replaced on purpose, "
+                "restart the agent"
+            )
+        self.terms = terms
+
+    def obey(self, message: ConnectResponse, now_ms: int) -> None:
+        """All but its reads of output."""
+        heard_ms = min(message.heard_clock_ms, now_ms)
+        self.launches.renew(Lease(heard_ms, round(self.terms.lease_seconds * 1000)), now_ms)
+        for launch in message.launches:
+            if launch.epoch >= self.terms.epoch:
+                self.launches.start(launch, now_ms)
+            else:
+                log.warning("ignored an old epoch's launch", extra={"launch_id": launch.launch_id})
+        for kill in message.kills:
+            self.launches.kill(kill.launch_id)
+        self.launches.acknowledge(message.acknowledged_launch_ids)
+
+    def next_message(self, now_ms: int) -> ConnectRequest:
+        return self._message(now_ms, _UPDATES_PER_MESSAGE)
+
+    def _message(self, now_ms: int, most_updates: int) -> ConnectRequest:
+        message = ConnectRequest(clock_ms=now_ms, renew_lease=bool(self.launches.leased))
+        unsent = self.launches.unsent
+        for launch_id in list(islice(unsent, most_updates)):
+            message.updates.add(launch_id=launch_id, status=encode_status(unsent.pop(launch_id)))
+        return message

@@ -1,0 +1,45 @@
+"""What tasks of other users can reach on the agent's disk, and what they must not."""
+
+import logging
+import os
+import stat
+from pathlib import Path
+
+from offerd.connection import FILE_NAME
+from offerd.errors import Invalid
+
+log = logging.getLogger(__name__)
+
+
+def check_connection_file(named: str | os.PathLike[str] | None) -> None:
+    """Whoever reads it can join the cluster as an agent."""
+    own = Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config", "offerd", FILE_NAME)
+    path = Path(named or os.environ.get("OFFERD_CONNECTION") or own).resolve()
+    if not path.exists():  # It is that of `offerd dev`, which keeps it private.
+        return
+    details = path.stat()
+    if details.st_mode & stat.S_IROTH and not _closed_parent(path):
+        raise Invalid(f"any task could read the agent's token; run `chmod 600 {path}`")
+    if details.st_uid != os.geteuid() or details.st_mode & (stat.S_IRGRP | stat.S_IROTH):
+        log.warning(
+            "a task may be able to read the agent's token; give the file to root, with mode 600",
+            extra={"file": str(path)},
+        )
+
+
+def open_way_to_sandboxes(root: Path) -> None:
+    details = root.stat()
+    if details.st_uid != os.geteuid() or details.st_mode & (stat.S_IWGRP | stat.S_IWOTH):
+        raise Invalid(
+            f"a task could replace the agent's files; run `chown root {root}; chmod go-w {root}`"
+        )
+    root.chmod(stat.S_IMODE(details.st_mode) | stat.S_IXGRP | stat.S_IXOTH)
+    if closed := _closed_parent(root):
+        log.warning(
+            "tasks may not reach their sandboxes; choose a --work-dir such as /var/lib/offerd",
+            extra={"closed_directory": str(closed)},
+        )
+
+
+def _closed_parent(path: Path) -> Path | None:
+    return next((each for each in path.parents if not each.stat().st_mode & stat.S_IXOTH), None)

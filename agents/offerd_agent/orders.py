@@ -1,0 +1,44 @@
+"""From the master's launch to the launcher's order."""
+
+from dataclasses import dataclass
+
+from offerd.v1.agent_pb2 import Launch
+from offerd.wire import decode_command
+from offerd_agent.gpus.inventory import VISIBLE
+from offerd_agent.launcher.protocol import Message
+from offerd_agent.users import TaskUsers, login_environment
+from offerd_agent.workdir import WorkDir, check_launch_id
+
+
+@dataclass(frozen=True, slots=True)
+class Orders:
+    work_dir: WorkDir
+    agent_name: str
+    users: TaskUsers
+    max_output_bytes: int
+
+    def start(self, launch: Launch) -> Message:
+        launch_id = check_launch_id(launch.launch_id)
+        command = decode_command(launch.command)
+        account = self.users.choose(launch.unix_user)
+        sandbox = self.work_dir.sandbox(launch_id)
+        own = {
+            "OFFERD_SANDBOX": sandbox,
+            "OFFERD_AGENT": self.agent_name,
+            "OFFERD_LAUNCH_ID": launch_id,
+            VISIBLE: "",  # Until it is given some.
+        }
+        return {
+            "kind": "start",
+            "id": launch_id,
+            "argv": command.argv,
+            "env": {**login_environment(account), **command.env, **own},
+            "cwd": command.cwd or sandbox,
+            "user": account and account._asdict(),
+            "sandbox": sandbox,
+            "output": self.work_dir.output(launch_id),
+            "max_output_bytes": self.max_output_bytes,
+            "signal": command.kill_signal,
+            "grace_seconds": command.kill_grace_seconds,
+            "leased": command.at_most_once,
+        }
