@@ -3,5 +3,8 @@ global:
 
 scrape_configs:
   - job_name: offerd
+    scheme: https
+    tls_config:
+      ca_file: /var/lib/offerd/join/ca.pem  # A copy of tls/ca.pem in the master's data directory.
     static_configs:
-      - targets: ["master:7080"]
+      - targets: ["master:7080"]  # With several masters, list them all.

@@ -2,7 +2,6 @@
 
 import json
 import re
-import socket
 import subprocess
 import sys
 import urllib.request
@@ -11,79 +10,103 @@ from pathlib import Path
 
 import pytest
 
-from tests.live import PATIENCE_SECONDS, ROOT, program, wait_until
+from offerd.connection import Connection
+from tests.live import ME, PATIENCE_SECONDS, ROOT, free_ports, program, stop_launcher, wait_until
+
+AGENTS = ["agent-1", "agent-2"]
+MASTERS = ["master", "master-2", "master-3"]
+ETCD = ["etcd-1", "etcd-2", "etcd-3"]
+WITH_ETCD = ("--env-file", "deploy/etcd.env")
 
 
-@pytest.fixture(scope="module")
-def services():
-    command = [program("docker-compose"), "config", "--format", "json"]
+def read_services(*flags):
+    command = [program("docker-compose"), *flags, "config", "--format", "json"]
     return json.loads(subprocess.check_output(command, cwd=ROOT))["services"]
 
 
-def free_ports(count):
-    with ExitStack() as held:
-        servers = [held.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
-        return [server.getsockname()[1] for server in servers]
+class Engine:
+    """Stands in for Docker: volumes are directories, and every container is loopback."""
 
-
-class Host:
-    """Stands in for the engine: volumes are directories, and every container is loopback."""
-
-    def __init__(self, services, directory):
-        self.services = services
-        self.directory = directory
-        inside = [port["target"] for each in services.values() for port in each.get("ports", ())]
+    def __init__(self, services, directory, stack):
+        self.services, self.directory, self.stack = services, directory, stack
+        inside = [(name, port) for name in services for port in (7050, 7080, 9090, 2379, 2380)]
         self.ports = dict(zip(inside, free_ports(len(inside)), strict=True))
-
-    def on_loopback(self, text):
-        return re.sub(
-            r"(?:0\.0\.0\.0|127\.0\.0\.1|master):(\d+)",
-            lambda address: f"127.0.0.1:{self.ports[int(address[1])]}",
-            text,
-        )
 
     def localize(self, name, text):
         for volume in self.services[name]["volumes"]:
             local = self.directory / Path(volume["source"]).name
+            text = re.sub(rf"(?<![^=\s']){re.escape(volume['target'])}", str(local), text)
+        text = re.sub(
+            r"--host \S+ --port 7050", f"--host localhost --port {self.ports['master', 7050]}", text
+        )
+        return re.sub(
+            r"(?:0\.0\.0\.0|127\.0\.0\.1|(master|etcd-\d)):(\d+)",
+            lambda address: f"127.0.0.1:{self.ports[address[1] or name, int(address[2])]}",
+            text,
+        )
+
+    def up(self, name, *extra_flags):
+        service = self.services[name]
+        for volume in service["volumes"]:
+            local = self.directory / Path(volume["source"]).name
             if volume["type"] == "bind":
-                local.write_text(self.on_loopback(Path(volume["source"]).read_text()))
+                local.write_text(self.localize(name, Path(volume["source"]).read_text()))
             else:
                 local.mkdir(exist_ok=True)
-            text = re.sub(rf"(?<![^=]){re.escape(volume['target'])}", str(local), text)
-        return self.on_loopback(text)
-
-    def popen(self, name, command, **options):
-        command = [self.localize(name, word) for word in command]
-        if "--advertise" in command:
-            host_at = command.index("--advertise") + 1
-            assert command[host_at] == name  # The only name that other containers can resolve.
-            command[host_at] = "localhost"
-        variables = self.services[name].get("environment", {})
-        env = {key: self.localize(name, value) for key, value in variables.items()}
-        env["PATH"] = f"{Path(sys.executable).parent}:/usr/bin:/bin"
-        return subprocess.Popen(command, env=env, cwd=self.directory, text=True, **options)
-
-    def up(self, name, stack, *extra_flags):
-        service = self.services[name]
-        process = self.popen(name, [*entrypoint(service), *service["command"], *extra_flags])
-        stack.callback(process.wait, PATIENCE_SECONDS)
-        stack.callback(process.terminate)
+        process = self._popen(name, [*command_line(service), *extra_flags])
+        self.stack.callback(process.wait, PATIENCE_SECONDS)
+        self.stack.callback(process.kill)
         return process
+
+    def up_until_healthy(self, *names):
+        masters = [self.up(name, "--gate", "off") for name in names]  # This host may be busy.
+        for name, master in zip(names, masters, strict=True):
+            self._wait_for_health(name, master)
+        return masters
+
+    def up_agents(self):
+        for name in AGENTS:
+            self.stack.callback(stop_launcher, self.directory / name)
+            self.up(name, "--task-user", ME)  # Nobody else can enter pytest's directories.
+
+        def active():
+            agents = json.loads(self.execute("master", "offerd", "agents", "--json") or "[]")
+            return [agent["name"] for agent in agents if agent["state"] == "active"]
+
+        wait_until(lambda: active() == AGENTS, "both agents")
 
     def execute(self, name, *command):
         """Return the output, or None on failure."""
-        process = self.popen(name, command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL)
+        process = self._popen(name, command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL)
         try:
             output, _ = process.communicate(timeout=PATIENCE_SECONDS)
         finally:
             process.kill()
         return None if process.returncode else output
 
+    def _wait_for_health(self, name, process):
+        _, *check = self.services[name]["healthcheck"]["test"]
+        wait_until(lambda: process.poll() is not None or self.execute(name, *check) == "", name)
+        assert process.poll() is None
 
-def entrypoint(service):
-    if "build" not in service:
-        return [program("prometheus")]
-    return json.loads(re.search(r"^ENTRYPOINT (.*)", (ROOT / "Dockerfile").read_text(), re.M)[1])
+    def _popen(self, name, command, **options):
+        command = [self.localize(name, word) for word in command]
+        if "--advertise" in command:
+            command[command.index("--advertise") + 1] = "localhost"
+        variables = self.services[name].get("environment", {})
+        env = {key: self.localize(name, value) for key, value in variables.items()}
+        env["PATH"] = f"{Path(sys.executable).parent}:/usr/bin:/bin"
+        return subprocess.Popen(command, env=env, cwd=self.directory, text=True, **options)
+
+
+def command_line(service):
+    command = service["command"]
+    if "prometheus" in service.get("image", ""):
+        return [program("prometheus"), *command]
+    if "image" in service:
+        return [program(command[0]), *command[1:]]
+    own = re.search(r"^ENTRYPOINT (.*)", (ROOT / "Dockerfile").read_text(), re.M)[1]
+    return [*(service["entrypoint"] or json.loads(own)), *command]
 
 
 def scrape_succeeded(port):
@@ -95,33 +118,58 @@ def scrape_succeeded(port):
     return False
 
 
+@pytest.fixture(scope="module")
+def services():
+    return read_services(*WITH_ETCD)
+
+
+@pytest.fixture
+def stack():
+    with ExitStack() as stack:
+        yield stack
+
+
 def test_ports_are_published_on_loopback_only(services):
     ports = [port for service in services.values() for port in service.get("ports", ())]
     assert {port["host_ip"] for port in ports} == {"127.0.0.1"}
 
 
-def test_agents_wait_for_the_master_and_cannot_write_its_state(services):
-    for name in ("agent-1", "agent-2"):
+def test_agents_wait_for_the_master_and_reach_neither_its_files_nor_etcd(services):
+    for name in AGENTS:
         assert services[name]["depends_on"]["master"]["condition"] == "service_healthy"
-        [state] = [volume for volume in services[name]["volumes"] if volume["source"] == "master"]
-        assert state["read_only"]
+        assert {volume["source"] for volume in services[name]["volumes"]} == {name, "join"}
+        for member in ETCD:
+            assert not services[name]["networks"].keys() & services[member]["networks"].keys()
 
 
-def test_the_command_lines_make_a_cluster_that_runs_a_job(services, tmp_path):
-    host = Host(services, tmp_path)
+def test_each_master_advertises_its_own_name_and_the_certificate_has_it(services):
+    certified = re.search(r"--host (\S+)", services["init"]["command"][0])[1].split(",")
+    commands = [services[name]["command"] for name in MASTERS]
+    assert [each[each.index("--advertise") + 1] for each in commands] == MASTERS == certified
 
-    def active_agents():
-        agents = json.loads(host.execute("master", "offerd", "agents", "--json"))
-        return [agent["name"] for agent in agents if agent["state"] == "active"]
 
-    with ExitStack() as stack:
-        master = host.up("master", stack, "--gate", "off")  # This host may be busy.
-        host.up("prometheus", stack)
-        _, *check = services["master"]["healthcheck"]["test"]
-        wait_until(lambda: master.poll() is not None or host.execute("master", *check) is not None)
-        assert master.poll() is None
-        host.up("agent-1", stack)
-        host.up("agent-2", stack)
-        wait_until(lambda: active_agents() == ["agent-1", "agent-2"], "both agents")
-        wait_until(lambda: scrape_succeeded(host.ports[9090]), "a scrape")
-        assert host.execute("master", "offerd", "run", "--", "echo", "hello") == "hello\n"
+def test_the_command_lines_make_a_cluster_that_runs_a_job(tmp_path, stack):
+    engine = Engine(read_services(), tmp_path, stack)
+    assert engine.services.keys() == {"init", "master", "prometheus", *AGENTS}
+    for _ in range(2):  # It runs at every `up`.
+        assert engine.up("init").wait(PATIENCE_SECONDS) == 0
+    engine.up("prometheus")
+    engine.up_until_healthy("master")
+    engine.up_agents()
+    assert engine.execute("master", "offerd", "run", "--", "echo", "hello") == "hello\n"
+    assert Connection.read(tmp_path / "join" / "agent.toml").tls
+    assert engine.execute("agent-1", "offerd", "run", "--", "true") is None
+    wait_until(lambda: scrape_succeeded(engine.ports["prometheus", 9090]), "a scrape")
+
+
+def test_the_etcd_profile_runs_a_job_after_its_leader_dies(services, tmp_path, stack):
+    engine = Engine(services, tmp_path, stack)
+    for name in ETCD:
+        engine.up(name)
+    assert engine.up("init").wait(PATIENCE_SECONDS) == 0
+    [leader] = engine.up_until_healthy("master")
+    engine.up_until_healthy("master-2", "master-3")
+    engine.up_agents()
+    leader.kill()
+    hello = ("offerd", "run", "--", "echo", "hello")
+    assert wait_until(lambda: engine.execute("master-2", *hello), "a new leader") == "hello\n"
