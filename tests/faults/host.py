@@ -1,0 +1,110 @@
+"""The real agent, from `run_agent` down, with its disk, launcher, load and channel replaced."""
+
+import asyncio
+import time
+from contextlib import asynccontextmanager, nullcontext
+from pathlib import Path
+from types import SimpleNamespace
+
+from offerd import rpc
+from offerd.connection import Connection
+from offerd.core.resources import parse_resources
+from offerd.masters import Masters
+from offerd_agent import agent, master_link
+from offerd_agent.config import AgentConfig
+from offerd_agent.workdir import WorkDir
+from tests.faults.judge import CPUS
+from tests.faults.launcher import Launcher, Link
+from tests.faults.loop import CURRENT, Process
+from tests.faults.network import TOKEN
+
+
+class Host:
+    def __init__(self, world, name):
+        self.name, self._world = name, world
+        self.booted_at = world.loop.now - world.random.uniform(0, 500)
+        self.launcher = Launcher(world, self)
+        self.start()
+
+    def start(self):
+        self.process = Process(self.name)
+        config = AgentConfig(Path("/nowhere"), self.name, hostname=self.name, keep_size="1G")
+        connection = Connection(tuple(self._world.masters), TOKEN)
+        self._world.watch(self.process.spawn(agent.run_agent(config, connection)))
+
+    def uptime_ms(self):
+        return int((self._world.loop.now - self.booted_at) * 1000)
+
+    def crash(self):
+        self._world.crash(self.process, self.start)
+
+    def reboot(self):
+        for stream in self._world.network.streams:
+            if stream.ends[0] == self.name:
+                stream.up.lose_all()  # Not even a reset is sent.
+        self.crash()
+        self.booted_at = self._world.loop.now
+        self.launcher.die(disk_forgets=self._world.random.random() < 0.5)
+
+
+class _Collector:
+    def __init__(self, *_):
+        self.note_end = lambda launch_id: None
+
+    async def run(self):
+        await asyncio.Future()
+
+
+class _Sampler:
+    """Knows no load, so the master offers by the books."""
+
+    def __init__(self, meter, running, gpus, news):
+        self.first_look = asyncio.Event()
+        self.report_is_due = False
+        self._news = news
+
+    def adjust(self, window_seconds, report_seconds):
+        pass
+
+    def ask_for_report(self):
+        self.report_is_due = True
+        self._news.set()
+
+    def report(self):
+        self.report_is_due = False
+
+    async def run(self):
+        self.first_look.set()
+        await asyncio.Future()
+
+
+def replacements(world):
+    """Each is a module, a name in it, and what takes its place."""
+
+    def here():
+        return world.hosts[CURRENT.get().name]
+
+    @asynccontextmanager
+    async def open_channel(address, connection):
+        call = world.network.call(address, "Connect")
+        try:
+            yield call
+        finally:
+            call.close()
+
+    return [
+        (agent, "claim", lambda path, *_: nullcontext(WorkDir(path, here().name))),
+        (agent, "boot_id", lambda: str(here().booted_at)),
+        (agent, "TaskUsers", lambda _: SimpleNamespace(switches=False, choose=lambda _: None)),
+        (agent, "Collector", _Collector),
+        (agent, "Masters", lambda source: Masters(source, world.loop.time)),
+        (time, "clock_gettime_ns", lambda _: here().uptime_ms() * 10**6),
+        (agent, "find_host", lambda: SimpleNamespace(capacity=None)),
+        (agent, "own_devices", lambda *_: []),
+        (agent, "advertised_resources", lambda *_: parse_resources(f"cpus:{CPUS}")),
+        (agent, "LauncherLink", lambda *_: Link(here().launcher)),
+        (agent, "Meter", lambda *_: nullcontext()),
+        (agent, "Sampler", _Sampler),
+        (rpc, "open_async_channel", open_channel),
+        (master_link, "AgentServiceStub", lambda call: SimpleNamespace(Connect=lambda **_: call)),
+    ]

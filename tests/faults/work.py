@@ -1,0 +1,116 @@
+"""Where the work comes from: a user's jobs, and a framework that acknowledges its outcomes."""
+
+import asyncio
+from contextlib import suppress
+from itertools import count, cycle
+
+import grpc
+
+from offerd import wire
+from offerd.core.command import Command
+from offerd.core.resources import parse_resources
+from offerd.core.rules import Rules
+from offerd.v1 import framework_pb2, operator_pb2
+from tests.faults.loop import Process
+
+_PATIENCE_SECONDS = 10
+
+
+def _cpus(cpus):
+    return wire.encode_resources(parse_resources(f"cpus:{cpus}"))
+
+
+def _command(random, cpus, longest_seconds=15):
+    """The arguments tell the simulated process what to do."""
+    argv = (cpus, round(random.uniform(0.1, longest_seconds), 2), random.choice((0, 0, 0, 3)))
+    once = random.random() < 0.4
+    return wire.encode_command(Command(("work", *map(str, argv)), at_most_once=once))
+
+
+class User:
+    def __init__(self, world):
+        self.job_ids = []  # Those that a master has acknowledged.
+        self.process = Process("user")
+        self._world, self._random = world, world.random
+
+    async def submit_some(self, seconds):
+        random = self._random
+        for _ in range(3):
+            tasks, gang = random.choice(((1, 0), (3, 0), (4, 0), (2, 2), (3, 3)))
+            await self.submit(random.choice((1, 2)), tasks, gang)
+            await asyncio.sleep(random.uniform(0, seconds / 2))
+            if random.random() < 0.2:
+                await self._call("Kill", operator_pb2.KillRequest(id=random.choice(self.job_ids)))
+
+    async def submit(self, cpus, tasks, gang, longest_seconds=15):
+        request = operator_pb2.SubmitJobRequest(
+            user="ann",
+            resources=_cpus(cpus),
+            command=_command(self._random, cpus, longest_seconds),
+            count=tasks,
+            rules=wire.encode_rules(Rules(gang=gang)),
+        )
+        job_id = (await self._call("SubmitJob", request)).job_id
+        self._world.judge.job_acknowledged(job_id)
+        self.job_ids.append(job_id)
+
+    async def _call(self, method, request):
+        """A job whose answer was lost is submitted again, as another job."""
+        for address in cycle(self._world.masters):
+            call = self._world.network.call(address, method)
+            with suppress(grpc.RpcError, TimeoutError):
+                async with asyncio.timeout(_PATIENCE_SECONDS):
+                    await call.write(request)
+                    return await call.read()
+            call.close()
+            await asyncio.sleep(1)
+        raise AssertionError("there are no masters")
+
+
+class Framework:
+    TASKS = 4
+
+    def __init__(self, world):
+        self.outcomes = {}  # By launch id.
+        self.id = ""
+        self._world, self._names = world, count()
+        self._shape = world.random.choice((1, 2))
+        world.watch(Process("framework").spawn(self._stay_subscribed()))
+
+    async def _stay_subscribed(self):
+        for address in cycle(self._world.masters):
+            call = self._world.network.call(address, "Subscribe")
+            with suppress(grpc.RpcError, TimeoutError):
+                await self._serve(call)
+            call.close()
+            await asyncio.sleep(1)
+
+    async def _serve(self, call):
+        request = framework_pb2.SubscribeRequest()
+        hello = framework_pb2.Hello(framework_id=self.id, name="f", declares_requests=True)
+        request.calls.add(hello=hello)
+        while True:
+            await call.write(request)
+            async with asyncio.timeout(_PATIENCE_SECONDS):
+                events = (await call.read()).events
+            request = framework_pb2.SubscribeRequest(calls=filter(None, map(self._answer, events)))
+
+    def _answer(self, event):
+        match event.WhichOneof("kind"):
+            case "subscribed":
+                self.id = event.subscribed.framework_id
+                wish = {"request_id": "r", "resources": _cpus(self._shape), "total": self.TASKS}
+                return framework_pb2.Call(set_request=wish)
+            case "offer":
+                tasks = [self._new_task() for _ in range(event.offer.task_count)]
+                accept = {"offer_ids": [event.offer.offer_id], "tasks": tasks}
+                return framework_pb2.Call(accept=accept)
+            case "update" if (status := wire.decode_status(event.update.status)).state.terminal:
+                self._world.judge.outcome_told(event.update.launch_id, status)
+                self.outcomes[event.update.launch_id] = status
+                return framework_pb2.Call(acknowledge={"task_ids": [event.update.task_id]})
+        return None
+
+    def _new_task(self):
+        command = _command(self._world.random, self._shape)
+        return framework_pb2.TaskSpec(task_id=f"t{next(self._names)}", command=command)

@@ -1,0 +1,182 @@
+"""One seeded run: two masters, three hosts and their work, through faults and then through calm.
+
+The masters and agents are the real ones, on one event loop with a virtual clock. Modelled are the
+streams (network.py), the store (master.py), the launcher with its processes (launcher.py) and the
+clients (work.py). All clocks run at one rate. Load, GPUs, output and TLS are left out.
+"""
+
+import asyncio
+import gc
+import logging
+import random
+import time
+from collections import Counter
+from contextlib import ExitStack
+from dataclasses import dataclass
+from unittest.mock import patch
+
+from offerd import masters
+from offerd.master import clock, shell
+from tests.faults import host
+from tests.faults.judge import CPUS, Judge
+from tests.faults.loop import VirtualLoop, outside
+from tests.faults.master import Database, Master
+from tests.faults.network import Network
+from tests.faults.work import Framework, User
+
+STORM_SECONDS = 25
+RECOVERY_SECONDS = 400  # For the longest outage to end, and then for all the work in turn.
+
+
+@dataclass(frozen=True)
+class Verdict:
+    seed: int
+    rule: str  # The first that was broken. Empty: none.
+    details: str
+    story: list[str]
+    seen: Counter[str]  # Faults and outcomes, by kind.
+
+
+def simulate(seed, *, late_registrations=False, count_strays=False):
+    """Each option makes the run stricter, and some seeds then fail.
+
+    `late_registrations`: one may still arrive after its agent has given up on that stream.
+    `count_strays`: processes of an agent that was given up as gone count toward overbooking.
+    """
+    loop = VirtualLoop()
+    world = World(seed, loop, late_registrations, count_strays)
+    with ExitStack() as stack:
+        for module, name, replacement in (
+            (time, "monotonic", loop.time),
+            (clock, "_OFFSET_SECONDS", 0),
+            (masters, "_FIRST_PAUSE", 0.5),  # Or most of the time would go to refused calls.
+            (masters, "_EAGER_PAUSE", 3),
+            (shell, "Random", lambda: random.Random(world.random.random())),
+            (random, "uniform", world.random.uniform),
+            (logging.Logger, "isEnabledFor", lambda _, level: level >= logging.ERROR),
+            (logging.Logger, "handle", lambda _, record: world.notice(record)),
+            *host.replacements(world),
+        ):
+            stack.enter_context(patch.object(module, name, replacement))
+        stack.callback(loop.close)
+        stack.callback(gc.enable)
+        gc.disable()  # Little dies before the run does.
+        verdict = loop.run_until_complete(world.run())
+        loop.run_until_complete(loop.unwind())
+    return verdict
+
+
+class World:
+    def __init__(self, seed, loop, late_registrations, count_strays):
+        self.seed, self.loop, self.count_strays = seed, loop, count_strays
+        self.random = random.Random(seed)
+        self.seen = Counter()
+        self.network = Network(self, late_registrations)
+        self.database, self.judge = Database(), Judge(self)
+        self.masters, self.hosts = {}, {}
+        # Mild runs get far enough to meet what a harsh one would never reach.
+        self._harshness = self.random.choice((0.3, 1, 2))
+        self._began = loop.now
+        self._story = []
+        self._verdict = loop.create_future()
+
+    async def run(self):
+        self.masters = {name: Master(self, name) for name in ("m1", "m2")}
+        self.hosts = {name: host.Host(self, name) for name in ("h1", "h2", "h3")}
+        for _ in range(self.random.randint(2, 8)):
+            outside(self.random.uniform(0, STORM_SECONDS), self._do_harm)
+        user = User(self)
+        self.watch(user.process.spawn(self._see_work_through(user, Framework(self))))
+        return await self._verdict
+
+    def strikes(self, fault, chance):
+        stormy = self.loop.now < self._began + STORM_SECONDS
+        if struck := stormy and self.random.random() < chance * self._harshness:
+            self._count(fault)
+        return struck
+
+    def crash(self, process, start_again):
+        if process.alive:
+            self.tell(f"{process.name} dies")
+            process.kill()
+            for reset in process.streams:
+                reset()
+            outside(self._outage_seconds(), start_again)
+
+    def tell(self, what):
+        self._story.append(f"{self.loop.now - self._began:8.3f}  {what}")
+
+    def fail(self, rule, details):
+        if not self._verdict.done():
+            self.tell(f"BROKEN: {rule}: {details}" if rule else "all is well")
+            story, seen = self._story.copy(), self.seen.copy()
+            self._verdict.set_result(Verdict(self.seed, rule, details, story, seen))
+
+    def watch(self, task):
+        def check(_):
+            if not task.cancelled() and task.exception():
+                self.fail("exception", repr(task.exception()))
+
+        task.add_done_callback(check)
+
+    def notice(self, record):
+        """A master survives its own bugs, and only logs them."""
+        if record.exc_info:
+            self.fail("exception", logging.Formatter().format(record))
+
+    async def _see_work_through(self, user, framework):
+        try:
+            async with asyncio.timeout(STORM_SECONDS + RECOVERY_SECONDS):
+                await user.submit_some(STORM_SECONDS)
+                await asyncio.sleep(self._began + STORM_SECONDS - self.loop.now)
+                # This fits only if every host is back, with nothing left on its books.
+                await user.submit(CPUS, len(self.hosts), len(self.hosts), longest_seconds=1)
+                while self._unfinished(framework):
+                    await asyncio.sleep(1)
+        except TimeoutError:
+            self.fail("no progress", ", ".join(self._unfinished(framework)))
+        self.judge.check_totals(framework)
+        self.fail("", "")
+
+    def _unfinished(self, framework):
+        unconfirmed = [name for name, each in self.hosts.items() if each.launcher.journal]
+        return self.judge.unfinished(framework) + [f"the journal of {n}" for n in unconfirmed]
+
+    def _do_harm(self):
+        choice, seconds = self.random.choice, self._outage_seconds()
+        victim, holder = choice(list(self.hosts.values())), self.database.holder
+        leader = self.masters[holder.id if holder else "m1"]
+        faults = {
+            "agent crash": victim.crash,
+            "agent freeze": lambda: self._freeze(victim.process, seconds),
+            "launcher crash": victim.launcher.die,
+            "host reboot": victim.reboot,
+            "host partition": lambda: self._part(victim.name, self.masters, seconds),
+            "leader crash": leader.crash,
+            "leader freeze": lambda: self._freeze(leader.process, seconds),
+            "leader cut off from hosts": lambda: self._part(leader.name, self.hosts, seconds),
+            "leader cut off from the store": lambda: self._part(leader.name, ["store"], seconds),
+            "leader cut off from all": lambda: self._part(
+                leader.name, [*self.hosts, "store", "framework", "user"], seconds
+            ),
+            "broken streams": lambda: [stream.sever() for stream in self.network.streams],
+        }
+        fault = choice(list(faults))
+        self._count(fault, f" (host {victim.name}, leader {leader.name}, {seconds:.1f} s)")
+        faults[fault]()
+
+    def _count(self, fault, details=""):
+        self.seen[fault] += 1
+        self.tell(f"FAULT: {fault}{details}")
+
+    def _outage_seconds(self):
+        """Shorter than a heartbeat, about a lease, or longer than the agents' timeout."""
+        return self.random.uniform(0.05, self.random.choice((1, 12, 25)))
+
+    def _freeze(self, process, seconds):
+        process.frozen = True
+        outside(seconds, process.thaw)
+
+    def _part(self, name, others, seconds):
+        for other in others:
+            self.network.part(name, other, seconds)
