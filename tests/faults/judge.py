@@ -18,7 +18,8 @@ class Judge:
         self._world = world
         self._started_names = set()
 
-    def stored(self, master, changes):
+    def stored(self, master, changes, silences):
+        """`silences`: how long the master had not heard each host when it made these changes."""
         for key, value in changes.items():
             self._require(
                 value or not key.startswith(("job/", "task/")), "lost record", f"{key} is deleted"
@@ -27,7 +28,7 @@ class Judge:
                 case Job() as job:
                     self.jobs[job.id] = job
                 case Task() as task:
-                    self._task_stored(master, task)
+                    self._task_stored(master, task, silences[task.agent_name])
         booked = Counter()
         for task in self.tasks.values():
             if not task.status.state.terminal:
@@ -83,32 +84,32 @@ class Judge:
             counted = Counter(task.status.state for task in tasks) == job.outcomes
             self._require(whole and counted, "lost outcome", f"job {job.id} does not add up")
 
-    def _task_stored(self, master, task):
+    def _task_stored(self, master, task, silent_seconds):
         before, self.tasks[task.id] = self.tasks.get(task.id), task
         status = task.status
         if before and before.status == status:
             return
         once = " (at most once)" * task.at_most_once
         what = f"{task.name} ({task.id}){once} on {task.agent_name}"
-        self._world.tell(f"{master.name} stores {what}: {status.state} {status.message}")
+        self._world.tell(f"{master} stores {what}: {status.state} {status.message}")
         self._require(not (before and before.status.state.terminal), "changed outcome", task.name)
         if status.state.terminal:
             self._world.seen[f"task {status.state}: {status.reason}"] += 1
             self._check_not_a_ghost(task)
-            self._require(self._is_true(master, task), "lost outcome", f"{task.name}: {status}")
+            true = self._is_true(task, silent_ms=1000 * silent_seconds + 1)
+            self._require(true, "lost outcome", f"{task.name}: {status}")
 
     def _check_not_a_ghost(self, task):
         run = self.runs.get(task.id)
         ghost = task.at_most_once and task.status.state.terminal and run and run.alive
         self._require(not ghost, "at-most-once task alive after its end", task.name)
 
-    def _is_true(self, master, task):
+    def _is_true(self, task, silent_ms):
         run, status = self.runs.get(task.id), task.status
         if status.state is TaskState.KILLED:
             return task.kill_requested and (run is None or run.killed or run.wiped)
         if status.state is not TaskState.LOST:
             return run and not run.alive and status.exit_code == run.exit_code
-        silent_ms = 1000 * (self._world.loop.now - master.heard_at.get(task.agent_name, 0)) + 1
         if self._was_given_up(task):
             return silent_ms >= CONFIG.agent_timeout_ms
         if status.reason == Reason.LEASE_EXPIRED:

@@ -72,7 +72,8 @@ class Store:
         return dict(self._database.values)
 
     async def commit(self, changes):
-        world, term = self._world, self._term
+        world, term, heard_at = self._world, self._term, self._master.heard_at
+        silences = {host: world.loop.now - heard_at.get(host, 0) for host in world.hosts}
         if world.random.random() < 0.2 and (shell := self._master.office._shell):
             validate(shell.state)
         await asyncio.sleep(world.random.uniform(0.001, 0.05))
@@ -82,9 +83,9 @@ class Store:
             raise Unreachable("the commit was refused")
         if world.strikes("doubtful commit", 0.02):
             # It lands at once, or late, or never: by then another term may have fenced it out.
-            outside(world.random.choice((0, 0.02, 5)), self._write, term, changes)
+            outside(world.random.choice((0, 0.02, 5)), self._write, term, changes, silences)
             raise Unreachable("the commit timed out")
-        self._write(term, changes)
+        self._write(term, changes, silences)
         if world.strikes("crash between store and send", 0.01):
             await self._die()
 
@@ -97,11 +98,11 @@ class Store:
     def _cut_off(self):
         return self._world.network.parted_for(self.member.id, "store")
 
-    def _write(self, term, changes):
+    def _write(self, term, changes, silences):
         if term == self._database.term:
             merged = self._database.values | changes
             self._database.values = {key: value for key, value in merged.items() if value}
-            self._world.judge.stored(self._master, changes)
+            self._world.judge.stored(self.member.id, changes, silences)
 
     async def _die(self):
         self._master.crash()

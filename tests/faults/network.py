@@ -17,6 +17,7 @@ from tests.faults.loop import CURRENT, outside
 
 TOKEN = "token"
 _CONNECT_SECONDS = 3
+_STALL_SECONDS = 20  # Longer than anyone waits for an answer.
 
 
 def _error(code=grpc.StatusCode.UNAVAILABLE, details="the stream broke", trailers=()):
@@ -67,7 +68,8 @@ class Pipe:
         if self.carries:
             self.in_flight.append(item)
             if len(self.in_flight) == 1:
-                outside(self._network.delay(), self._deliver)
+                stalls = self.sent == 1 and self._network.strikes("stalled first message", 0.02)
+                outside(self._network.delay() + stalls * _STALL_SECONDS, self._deliver)
 
     def _deliver(self):
         if seconds := self._network.parted_for(*self._stream.ends):

@@ -22,7 +22,8 @@ def _cpus(cpus):
 
 def _command(random, cpus, longest_seconds=15):
     """The arguments tell the simulated process what to do."""
-    argv = (cpus, round(random.uniform(0.1, longest_seconds), 2), random.choice((0, 0, 0, 3)))
+    seconds = random.uniform(0.1, longest_seconds) * (3 if random.random() < 0.1 else 1)
+    argv = (cpus, round(seconds, 2), random.choice((0, 0, 0, 3)))
     once = random.random() < 0.4
     return wire.encode_command(Command(("work", *map(str, argv)), at_most_once=once))
 
