@@ -16,7 +16,16 @@ if TYPE_CHECKING:
     from offerd.core.command import Command
     from offerd.core.resources import Resources, parse_resources
     from offerd.core.status import Status, TaskState
-    from offerd.errors import Conflict, Invalid, NotFound, OfferdError, Unauthenticated, Unreachable
+    from offerd.errors import (
+        Conflict,
+        Forbidden,
+        Invalid,
+        NotFound,
+        OfferdError,
+        OverLimit,
+        Unauthenticated,
+        Unreachable,
+    )
 
 __all__ = [
     "Client",
@@ -24,6 +33,7 @@ __all__ = [
     "Conflict",
     "Connection",
     "Event",
+    "Forbidden",
     "Framework",
     "Gang",
     "GangOffer",
@@ -31,6 +41,7 @@ __all__ = [
     "NotFound",
     "Offer",
     "OfferdError",
+    "OverLimit",
     "Refusal",
     "Rescind",
     "Resources",

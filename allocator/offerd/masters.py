@@ -14,7 +14,20 @@ from offerd.errors import OfferdError, Unreachable
 Source = Connection | str | os.PathLike[str] | None
 
 EAGER_SECONDS = 15.0  # An election is over by then, so what lasts longer is an outage.
+ELECTION_SECONDS = 10.0  # How long a new client waits for masters that have no leader.
 _FIRST_PAUSE, _EAGER_PAUSE, _LONGEST_PAUSE = 0.05, 0.4, 5.0
+
+
+class NotTaken(Unreachable):
+    """The call had no effect for certain, so it may be made again."""
+
+
+class Refused(NotTaken):
+    """A master has answered that it cannot serve."""
+
+
+class NoLeader(Refused):
+    """A master has answered that it stands by."""
 
 
 class Masters:
@@ -42,9 +55,17 @@ class Masters:
         return 0.0 if self._lost_at is None else self._clock() - self._lost_at
 
     @property
-    def causes(self) -> list[Unreachable]:
-        """What each master said in the last full round."""
-        return list(self._last_round.values())
+    def electing(self) -> bool:
+        """Whether a leader is likely soon. A lone master's own trouble is no election."""
+        causes = self._last_round.values()
+        sign = Refused if len(causes) > 1 else NoLeader
+        return self.seconds_lost < ELECTION_SECONDS and any(isinstance(c, sign) for c in causes)
+
+    def verdict(self) -> Unreachable:
+        """Why the last round failed. A master's own word says more than the others' silence."""
+        causes = list(self._last_round.values())
+        troubles = [each for each in causes if type(each) is Refused]
+        return Unreachable("\n".join(dict.fromkeys(map(str, troubles or causes))))
 
     def reached(self, masters: Sequence[str] = ()) -> None:
         """`address` leads, and has listed `masters`."""

@@ -18,6 +18,7 @@ from offerd.errors import (
     Unauthenticated,
     Unreachable,
 )
+from offerd.masters import NoLeader, NotTaken, Refused
 
 MAX_MESSAGE_BYTES = 16 * 2**20
 BATCH_BYTES = 2**20  # Senders start a new message here, well short of the limit.
@@ -35,6 +36,13 @@ CHANNEL_OPTIONS = (
     ("grpc.use_local_subchannel_pool", 1),
 )
 
+
+class TooFast(OverLimit):
+    """The limit is on the rate, so waiting cures it."""
+
+
+# The values of the trailer FROM_MASTER that say more than the status code does.
+REFUSALS: dict[type[OfferdError], str] = {NoLeader: "standby", Refused: "trouble", TooFast: "rate"}
 STATUS_CODES: dict[type[OfferdError], grpc.StatusCode] = {
     Invalid: grpc.StatusCode.INVALID_ARGUMENT,
     NotFound: grpc.StatusCode.NOT_FOUND,
@@ -46,6 +54,18 @@ STATUS_CODES: dict[type[OfferdError], grpc.StatusCode] = {
     Unreachable: grpc.StatusCode.UNAVAILABLE,
 }
 _ERRORS = {code: error for error, code in STATUS_CODES.items()}
+_REFUSALS = {word: error for error, word in REFUSALS.items()}
+_NEVER_SENT = ("failed to connect to all addresses", "DNS resolution failed", "errors resolving")
+# gRPC gives a failed handshake no code of its own, only its TLS library's words.
+_HANDSHAKE_FAULTS = {
+    "WRONG_VERSION_NUMBER": "it does not speak TLS, and the connection file asks for TLS",
+    "certificate has expired": "its TLS certificate has expired; see `offerd init --renew`",
+    "CERTIFICATE_VERIFY_FAILED": "its TLS certificate has expired, or is not from the authority "
+    "(ca) in the connection file",
+    "Hostname Verification": "its TLS certificate is not for this host name; use a name that it "
+    "has, or add this one with `offerd init --renew --host`",
+}
+_HANG_UPS = ("Socket closed", "Connection reset", "End of TCP stream", "Broken pipe")
 _TRANSIENT = (
     grpc.StatusCode.UNAVAILABLE,
     grpc.StatusCode.DEADLINE_EXCEEDED,
@@ -83,14 +103,30 @@ def credentials(connection: Connection) -> tuple[tuple[str, str], ...]:
 
 def translate(error: grpc.RpcError, address: str) -> OfferdError:
     """Turn a failed call into the error that the master raised, or into `Unreachable`."""
-    code, details = error.code(), error.details() or ""
-    if code in _TRANSIENT and FROM_MASTER not in trailers(error):
-        cause = details.rpartition(": ")[2]
-        return Unreachable(f"cannot reach the master at {address}: {cause}; is it running?")
-    refusal = _ERRORS.get(code, OfferdError)(details)
+    code, details, extras = error.code(), error.details() or "", trailers(error)
+    if code in _TRANSIENT and FROM_MASTER not in extras:
+        kind = NotTaken if details.startswith(_NEVER_SENT) else Unreachable
+        return kind(f"cannot reach the master at {address}: {_diagnose(details)}")
+    refusal = (_REFUSALS.get(extras.get(FROM_MASTER, "")) or _ERRORS.get(code, OfferdError))(
+        details
+    )
     if isinstance(refusal, Unreachable):
-        refusal.leader = trailers(error).get(LEADER, "")
+        refusal.leader = extras.get(LEADER, "")
     return refusal
+
+
+def status_code(error: OfferdError) -> grpc.StatusCode:
+    codes = (code for kind, code in STATUS_CODES.items() if isinstance(error, kind))
+    return next(codes, grpc.StatusCode.FAILED_PRECONDITION)
+
+
+def _diagnose(details: str) -> str:
+    for sign, fault in _HANDSHAKE_FAULTS.items():
+        if sign in details:
+            return fault
+    if details.startswith(_NEVER_SENT) and any(sign in details for sign in _HANG_UPS):
+        return "it hung up at once, as a master with TLS does when the connection file has no ca"
+    return f"{details.rpartition(': ')[2]}; is it running?"
 
 
 def trailers(error: grpc.RpcError) -> dict[str, str]:

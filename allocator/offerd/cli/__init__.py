@@ -12,11 +12,13 @@ from offerd.cli import (
     explain,
     frameworks,
     hosts,
+    init,
     jobs,
     master,
     ps,
     roles,
     simulate,
+    users,
 )
 from offerd.cli.text import say
 from offerd.errors import OfferdError
@@ -28,7 +30,21 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["--help", "-h"]},
 )
-for module in (jobs, ps, explain, hosts, frameworks, roles, dev, demo, master, agent, simulate):
+for module in (
+    jobs,
+    ps,
+    explain,
+    hosts,
+    frameworks,
+    roles,
+    init,
+    users,
+    dev,
+    demo,
+    master,
+    agent,
+    simulate,
+):
     app.add_typer(module.commands)
 
 

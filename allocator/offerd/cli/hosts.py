@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from offerd.cli.connect import connect
-from offerd.cli.options import ConnectionFlag, JsonFlag
+from offerd.cli.options import ConnectionFlag, JsonFlag, with_group_flags
 from offerd.cli.table import Row, print_table
 from offerd.cli.text import amount, amount_in, plural, print_json, printable, say
 
@@ -15,13 +15,20 @@ if TYPE_CHECKING:
     from offerd.client.views import AgentInfo, PoolInfo
 
 commands = typer.Typer()
+group = typer.Typer()
+commands.add_typer(group, name="agents", rich_help_panel="Cluster")
 
 AgentArgument = Annotated[str, typer.Argument(metavar="AGENT", help="Its name.")]
 
 
-@commands.command(rich_help_panel="Cluster")
-def agents(as_json: JsonFlag = False, connection: ConnectionFlag = None) -> None:
+@group.callback(invoke_without_command=True)
+def agents(
+    context: typer.Context, as_json: JsonFlag = False, connection: ConnectionFlag = None
+) -> None:
     """List agents, with what is booked on them and their real load."""
+    if context.invoked_subcommand:
+        context.obj = (as_json, connection)
+        return
     with connect(connection) as client:
         listing = client.agents()
     if as_json:
@@ -31,6 +38,23 @@ def agents(as_json: JsonFlag = False, connection: ConnectionFlag = None) -> None
     else:
         texts = ("OTHER", "ATTRIBUTES", "NOTE")
         print_table(list(map(_agent_row, listing)), elastic=texts, optional=("GPUS", *texts))
+
+
+@group.command()
+def remove(
+    context: typer.Context,
+    agent: AgentArgument,
+    as_json: JsonFlag = False,
+    connection: ConnectionFlag = None,
+) -> None:
+    """Forget an agent that will not return. Its tasks are lost."""
+    as_json, connection = with_group_flags(context, as_json, connection)
+    with connect(connection) as client:
+        lost = client.remove_agent(agent)
+    if as_json:
+        print_json({"agent": agent, "lost_tasks": lost})
+    else:
+        typer.echo(f"{printable(agent)} is removed, with {plural(lost, 'task')} lost")
 
 
 @commands.command(rich_help_panel="Cluster")
@@ -98,6 +122,7 @@ def _agent_row(agent: AgentInfo) -> Row:
         "CPU-LOAD": load("cpus"),
         "MEM-LOAD": load("mem"),
         "RISK": f"{max(risks):.2f}" if risks else None,
+        "VERSION": agent.version,
         "OTHER": " ".join(f"{name}:{booked(name)}" for name in agent.total if name not in usual),
         "ATTRIBUTES": " ".join(f"{name}={value}" for name, value in agent.attributes.items()),
         "NOTE": agent.drain_reason,

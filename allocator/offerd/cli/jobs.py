@@ -60,6 +60,10 @@ def run(
     kill_grace: Annotated[
         float, typer.Option(metavar="SECONDS", help="The time from that signal to SIGKILL.")
     ] = DEFAULT_GRACE_SECONDS,
+    at_most_once: Annotated[
+        bool,
+        typer.Option("--at-most-once", help="Have its host stop it when cut off from the master."),
+    ] = False,
     as_json: JsonFlag = False,
     connection: ConnectionFlag = None,
 ) -> None:
@@ -79,6 +83,7 @@ def run(
             cwd=str(directory or ""),
             kill_signal="SIG" + kill_signal.upper().removeprefix("SIG"),
             kill_grace_seconds=kill_grace,
+            at_most_once=at_most_once,
         )
         foreground = Foreground(client, screen)
         if not detach:

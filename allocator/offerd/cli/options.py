@@ -25,3 +25,11 @@ ConnectionFlag = Annotated[
 ]
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print one JSON document.")]
 LogLevelFlag = Annotated[LogLevel, typer.Option(help="The least that is logged.")]
+
+
+def with_group_flags(
+    context: typer.Context, as_json: bool, connection: Path | None
+) -> tuple[bool, Path | None]:
+    """The two may come before a subcommand's name as well as after it."""
+    group_json, group_connection = context.obj
+    return as_json or group_json, connection or group_connection

@@ -19,6 +19,7 @@ _STATE_COLORS = {
     "pending": "yellow",
     "staging": "yellow",
     "disconnected": "red",
+    "unreachable": "red",
     "failed": "red",
     "lost": "red",
 }

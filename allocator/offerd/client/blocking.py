@@ -6,24 +6,28 @@ import getpass
 import os
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
+from dataclasses import replace
 from typing import Any, Self, TypeVar, Unpack
 
 from offerd.client import views
-from offerd.client.dialer import Dialer, Source
+from offerd.client.dialer import Dialer
 from offerd.client.output import Bookmark, transcribe
 from offerd.client.role_changes import RoleChanges, encode_changes
-from offerd.client.rules import RuleOptions, make_rules
+from offerd.client.rules import RuleOptions, Texts, as_texts, make_rules
 from offerd.client.shape import Shape, make_shape
 from offerd.connection import Connection
 from offerd.core.command import Command
 from offerd.core.resources import Resources
 from offerd.core.rules import Rules
 from offerd.errors import Invalid, Unreachable, suggest
+from offerd.masters import Source
+from offerd.v1 import access_pb2 as access
 from offerd.v1 import operator_pb2 as pb
 from offerd.v1.operator_pb2_grpc import OperatorServiceStub
 from offerd.wire import encode_command, encode_resources, encode_rules
 
 _T = TypeVar("_T")
+_USER_DOUBT = "The change may have been made: see `offerd users`"
 
 
 class TaskOptions(Shape, RuleOptions, total=False):
@@ -37,7 +41,7 @@ class JobOptions(TaskOptions, total=False):
 
 
 class Client:
-    """Talks to the first master of a connection that answers.
+    """Talks to whichever master of a connection leads, and waits a little during an election.
 
     An `id` names a job, a task or a framework, and may be cut to any unique prefix. Once a master
     has answered, `watch`, `wait`, `logs` and `run` ride out its absence for `patience_seconds`,
@@ -98,11 +102,8 @@ class Client:
                 command=encode_command(command),
                 count=count,
             )
-        self._dialer.link()
-        try:  # Never twice: the first may have been stored.
-            reply = self._dialer.ask_once(lambda stub, **how: stub.SubmitJob(request, **how))
-        except Unreachable as error:
-            raise Unreachable(f"{error} The job may have been queued: see `offerd ps`") from None
+        doubt = "The job may have been queued: see `offerd ps`"
+        reply = self._ask_once(lambda stub, **how: stub.SubmitJob(request, **how), doubt)
         return str(reply.job_id)
 
     def run(self, command: Command | Sequence[str], **options: Unpack[JobOptions]) -> views.Result:
@@ -169,6 +170,14 @@ class Client:
     def undrain(self, agent: str) -> None:
         self._ask(lambda stub, **how: stub.Undrain(pb.UndrainRequest(agent=agent), **how))
 
+    def remove_agent(self, agent: str) -> int:
+        """Forget an agent that will not return, and say how many tasks are lost with it."""
+        reply = self._ask_once(
+            lambda stub, **how: stub.RemoveAgent(pb.RemoveAgentRequest(agent=agent), **how),
+            "It may have been removed: see `offerd agents`",
+        )
+        return int(reply.lost_tasks)
+
     def pools(self) -> list[views.PoolInfo]:
         reply = self._ask(lambda stub, **how: stub.ListPools(pb.ListPoolsRequest(), **how))
         return list(map(views.PoolInfo.decode, reply.pools))
@@ -215,9 +224,59 @@ class Client:
             )
         return views.Explanation.decode(self._ask(lambda stub, **how: stub.Explain(request, **how)))
 
+    def users(self) -> list[views.UserInfo]:
+        """List everyone who has a token: users, operators and agents."""
+        request = access.ListPrincipalsRequest()
+        reply = self._ask(lambda stub, **how: stub.ListPrincipals(request, **how))
+        return list(map(views.UserInfo.decode, reply.principals))
+
+    def add_user(
+        self, name: str, *, roles: Texts = (), kind: str = "user", unix_user: str = ""
+    ) -> views.Grant:
+        """Make a "user" in exactly these roles (default: its name), an "operator" or an "agent"."""
+        roles = as_texts("roles", roles) or ([name] if kind == "user" else [])
+        with _utf8():
+            wanted = access.Principal(name=name, kind=kind, roles=roles, unix_user=unix_user)
+        request = access.AddPrincipalRequest(principal=wanted)
+        reply = self._ask_once(lambda stub, **how: stub.AddPrincipal(request, **how), _USER_DOUBT)
+        return self._grant(wanted, reply.token)
+
+    def set_user(
+        self, name: str, *, roles: Texts = (), unix_user: str | None = None, new_token: bool = False
+    ) -> views.Grant:
+        """Change what is named, and keep the rest. A new token withdraws the old one."""
+        with _utf8():
+            request = access.SetPrincipalRequest(
+                name=name, roles=as_texts("roles", roles), unix_user=unix_user, new_token=new_token
+            )
+        reply = self._ask_once(lambda stub, **how: stub.SetPrincipal(request, **how), _USER_DOUBT)
+        return self._grant(reply.principal, reply.token)
+
+    def remove_user(self, name: str) -> views.RemovedUser:
+        """Withdraw a token, and close its streams. Its jobs go on."""
+        with _utf8():
+            request = access.RemovePrincipalRequest(name=name)
+        left = self._ask_once(lambda stub, **how: stub.RemovePrincipal(request, **how), _USER_DOUBT)
+        return views.RemovedUser(name, left.open_jobs, left.frameworks)
+
+    def audit(self, limit: int = 0) -> list[views.AuditEntry]:
+        """List the latest changes of policy, the oldest first. With no limit, all that are kept."""
+        request = access.ReadAuditRequest(limit=min(max(limit, 0), 2**32 - 1))
+        pages = self._ask(lambda stub, **how: list(stub.ReadAudit(request, **how)))
+        return [views.AuditEntry.decode(entry) for page in pages for entry in page.entries]
+
+    def _grant(self, principal: access.Principal, token: str) -> views.Grant:
+        masters = tuple(dict.fromkeys([*self.connection.masters, *self.cluster().masters]))
+        connection = replace(self.connection, masters=masters, token=token) if token else None
+        return views.Grant(views.UserInfo.decode(principal), connection)
+
     def _ask(self, call: Callable[..., _T]) -> _T:
         with _utf8():
             return self._dialer.ask(call)
+
+    def _ask_once(self, call: Callable[..., _T], doubt: str) -> _T:
+        with _utf8():
+            return self._dialer.ask_once(call, doubt)
 
 
 def _shape_and_rules(options: Mapping[str, Any]) -> tuple[Resources, Rules]:

@@ -1,10 +1,9 @@
-"""Finds a master for the blocking client, and finds one again when it goes away."""
+"""Finds the leader for the blocking client, and finds it again when it goes away."""
 
-import os
 import time
 from collections.abc import Callable, Generator, Iterator
 from contextlib import contextmanager, suppress
-from pathlib import Path
+from copy import deepcopy
 from typing import NamedTuple, TypeVar
 
 import grpc
@@ -12,16 +11,23 @@ import grpc
 from offerd import rpc
 from offerd.client.views import ClusterInfo
 from offerd.connection import Connection
-from offerd.errors import OfferdError, Unauthenticated, Unreachable
+from offerd.errors import Unauthenticated, Unreachable
+from offerd.masters import Masters, NotTaken, Source
+from offerd.v1.access_pb2_grpc import AccessServiceStub
 from offerd.v1.operator_pb2 import GetClusterRequest
 from offerd.v1.operator_pb2_grpc import OperatorServiceStub
 
 CONNECT_SECONDS = 5.0
 CALL_SECONDS = 60.0
+_OUTAGE_PAUSE_SECONDS = 0.5
 
 _T = TypeVar("_T")
-# A connection as it is, the path of its file, or None for the usual places.
-Source = Connection | str | os.PathLike[str] | None
+
+
+class Stub(OperatorServiceStub, AccessServiceStub):
+    def __init__(self, channel: grpc.Channel) -> None:
+        OperatorServiceStub.__init__(self, channel)
+        AccessServiceStub.__init__(self, channel)
 
 
 class Link(NamedTuple):
@@ -29,7 +35,7 @@ class Link(NamedTuple):
 
     address: str
     channel: grpc.Channel
-    stub: OperatorServiceStub
+    stub: Stub
     credentials: tuple[tuple[str, str], ...]
     cluster: ClusterInfo
 
@@ -43,17 +49,19 @@ class Dialer:
         patience_seconds: float,
         on_outage: Callable[[Unreachable], None] | None,
     ) -> None:
-        # The caller may change its directory before the file is read again.
-        self._source = source if isinstance(source, Connection) else _absolute(source)
-        self.connection = self._read_connection()
+        self._masters = Masters(source)
         self._patience_seconds = patience_seconds
         self._on_outage = on_outage
         self._link: Link | None = None
-        self._has_dialled = self._was_answered = False
+        self._was_answered = False
+
+    @property
+    def connection(self) -> Connection:
+        return self._masters.connection
 
     def link(self) -> Link:
         """The one that all short calls share."""
-        self._link = self._link or self._connect()
+        self._link = self._link or self._connect(self._search())
         return self._link
 
     def close(self) -> None:
@@ -65,10 +73,41 @@ class Dialer:
         """Make a call that is safe to repeat. The master that answered last time may be gone."""
         if self._link:
             with suppress(Unreachable, Unauthenticated):
-                return self.ask_once(call)
-        return self.ask_once(call)
+                return self._call(call)
+        return self._call(call)
 
-    def ask_once(self, call: Callable[..., _T]) -> _T:
+    def ask_once(self, call: Callable[..., _T], doubt: str) -> _T:
+        """Make a call that must not take effect twice. `doubt` is said where it may have once."""
+        if self._link:
+            with suppress(NotTaken, Unauthenticated), _doubting(doubt):
+                return self._call(call)
+        self.link()
+        with _doubting(doubt):
+            return self._call(call)
+
+    def follow(self, call: Callable[..., Iterator[_T]]) -> Generator[_T, None, None]:
+        """Read a stream on a channel of its own, and again whenever it breaks."""
+        masters, is_out = self._search(), False
+        while True:
+            link = None
+            try:
+                link = self._connect(masters)
+                is_out = False
+                with link.channel, _translated(link.address):
+                    yield from call(link.stub, metadata=link.credentials)
+                return
+            except Unreachable as error:
+                if not self._was_answered:
+                    raise
+                if self._on_outage and not is_out:
+                    self._on_outage(error)
+                is_out = True
+                pause = masters.failed(error) if link else _OUTAGE_PAUSE_SECONDS
+                if masters.seconds_lost >= self._patience_seconds:
+                    raise
+                time.sleep(pause)
+
+    def _call(self, call: Callable[..., _T]) -> _T:
         link = self.link()
         try:
             with _translated(link.address):
@@ -77,51 +116,32 @@ class Dialer:
             self.close()
             raise
 
-    def follow(self, call: Callable[..., Iterator[_T]]) -> Generator[_T, None, None]:
-        """Read a stream on a channel of its own, and again whenever it breaks."""
-        give_up_at, delays = None, rpc.backoff_seconds(longest=1)
+    def _search(self) -> Masters:
+        """Each search has its own copy, so that no thread waits for another's."""
+        masters = deepcopy(self._masters)
+        masters.refresh()
+        return masters
+
+    def _connect(self, masters: Masters) -> Link:
+        """Try every master, and go on while they are electing."""
+        rounds = masters.rounds
         while True:
             try:
-                link = self._connect()
-                give_up_at = None
-                with link.channel, _translated(link.address):
-                    yield from call(link.stub, metadata=link.credentials)
-                return
+                link = _greet(masters.connection, masters.address)
             except Unreachable as error:
-                if not self._was_answered:
-                    raise
-                if give_up_at is None:
-                    give_up_at = time.monotonic() + self._patience_seconds
-                    if self._on_outage:
-                        self._on_outage(error)
-                if time.monotonic() >= give_up_at:
-                    raise
-                time.sleep(next(delays))
-
-    def _connect(self) -> Link:
-        if self._has_dialled:
-            with suppress(OfferdError):  # While its file is away, the last one is the best guess.
-                self.connection = self._read_connection()
-        self._has_dialled = True
-        connection, causes = self.connection, []
-        for address in connection.masters:
-            try:
-                link = _greet(connection, address)
-            except Unreachable as error:
-                causes.append(str(error))
+                pause = masters.failed(error)
+                if masters.rounds > rounds and not masters.electing:
+                    raise masters.verdict() from None
+                time.sleep(pause)
             else:
-                self._was_answered = True
+                masters.reached(link.cluster.masters)
+                self._masters, self._was_answered = deepcopy(masters), True
                 return link
-        raise Unreachable("\n".join(causes))
-
-    def _read_connection(self) -> Connection:
-        source = self._source
-        return source if isinstance(source, Connection) else Connection.find(source)
 
 
 def _greet(connection: Connection, address: str) -> Link:
     channel, credentials = rpc.open_channel(address, connection), rpc.credentials(connection)
-    stub = OperatorServiceStub(channel)
+    stub = Stub(channel)
     try:
         with _translated(address):
             reply = stub.GetCluster(
@@ -133,8 +153,14 @@ def _greet(connection: Connection, address: str) -> Link:
     return Link(address, channel, stub, credentials, ClusterInfo.decode(reply))
 
 
-def _absolute(path: str | os.PathLike[str] | None) -> Path | None:
-    return Path(path).absolute() if path else None
+@contextmanager
+def _doubting(doubt: str) -> Iterator[None]:
+    try:
+        yield
+    except NotTaken:
+        raise
+    except Unreachable as error:
+        raise Unreachable(f"{error}\n{doubt}") from None
 
 
 @contextmanager

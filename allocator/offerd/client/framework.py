@@ -1,7 +1,6 @@
 """A framework: a program that is offered resources, and launches tasks on them."""
 
 import asyncio
-import os
 from collections.abc import Iterable, Mapping, Sequence
 from types import MappingProxyType
 from typing import Self, Unpack
@@ -14,10 +13,10 @@ from offerd.client.requests import Wish
 from offerd.client.rules import RuleOptions, Texts, make_rules
 from offerd.client.session import Session
 from offerd.client.tasks import CommandLike, Gang, ResourcesLike, Task, TaskSpec, as_shape
-from offerd.connection import Connection
-from offerd.core.names import DEFAULT_ROLE, check_name, check_role
+from offerd.core.names import check_name, check_role
 from offerd.core.status import TaskState
 from offerd.errors import Invalid, NotFound, OfferdError, Unreachable, suggest
+from offerd.masters import Masters, Source
 from offerd.v1 import framework_pb2 as pb
 
 DEFAULT_RESOURCES = "cpus:0.5;mem:512"
@@ -36,17 +35,17 @@ class Framework:
         self,
         name: str,
         *,
-        role: str | Sequence[str] = DEFAULT_ROLE,
+        role: str | Sequence[str] = (),
         weight: float = 1.0,
         classic: bool = False,
         minimum_offer: ResourcesLike | None = None,
         keep_tasks: bool = False,
         resume: str = "",
         failover_seconds: float | None = None,
-        connection: Connection | str | os.PathLike[str] | None = None,
+        connection: Source = None,
     ) -> None:
         """
-        role: one or several. Calls that name none mean the first.
+        role: one or several. Calls that name none mean the first. Default: the token's own.
         weight: its share against the other frameworks of the same role.
         classic: get all that is free on an agent, instead of what was requested.
         minimum_offer: a classic offer must hold at least one of these amounts.
@@ -55,22 +54,19 @@ class Framework:
         failover_seconds: how long its tasks outlive its connection. Default: an hour.
         connection: a `connection.toml`. Default: the one that the command line would use.
         """
-        roles = [role] if isinstance(role, str) else role or [DEFAULT_ROLE]
-        self._roles = list(map(check_role, roles))
+        roles = [role] if isinstance(role, str) else role
         hello = pb.Hello(
             framework_id=resume,
             name=check_name("framework name", name),
-            roles=self._roles,
+            roles=map(check_role, roles),
             weight=weight,
             failover_seconds=failover_seconds,
             minimum_offer=None if minimum_offer is None else encode_minimum(minimum_offer),
             declares_requests=not classic,
         )
-        if not isinstance(connection, Connection):
-            connection = Connection.find(connection)
         self._keep_tasks = keep_tasks
         self._session = Session(hello, keep_tasks)
-        self._link = Link(connection, self._session, self._session.outbox.due)
+        self._link = Link(Masters(connection), self._session, self._session.outbox.due)
         self._runner: asyncio.Task[None] | None = None
         self._closed = False
         self._error: OfferdError | None = None
@@ -297,6 +293,11 @@ class Framework:
         if not self._session.hello.declares_requests:
             raise Invalid("a framework with classic=True declares nothing: `accept` its offers")
         return self._open()
+
+    @property
+    def _roles(self) -> Sequence[str]:
+        """Until a master has named the token's own role, "" stands for it."""
+        return self._session.hello.roles or [""]
 
     def _role(self, role: str) -> str:
         if role and role not in self._roles:

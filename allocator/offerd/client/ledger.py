@@ -11,7 +11,7 @@ from offerd.client.inbox import Inbox
 from offerd.client.link import Outbox
 from offerd.client.tasks import Task
 from offerd.core.names import check_name
-from offerd.core.status import TRANSITIONS, Status, TaskState
+from offerd.core.status import LIVE, TRANSITIONS, Status, TaskState
 from offerd.errors import Invalid, OfferdError
 from offerd.v1 import framework_pb2 as pb
 from offerd.wire import decode_resources, decode_status
@@ -62,6 +62,7 @@ class Ledger:
             return None
         if not task.launch_id:
             task.launch_id, task.agent = message.launch_id, message.agent
+            task.hostname = message.hostname or task.hostname
             task.resources = decode_resources(message.resources)
         if task.status.state is TaskState.PENDING or status.state in TRANSITIONS[task.status.state]:
             self.move(task, status)
@@ -88,8 +89,7 @@ class Ledger:
             self._acknowledge(task.id)
 
     def live(self) -> list[Task]:
-        states = (TaskState.STAGING, TaskState.RUNNING)
-        return [task for task in self.tasks.values() if task.status.state in states]
+        return [task for task in self.tasks.values() if task.status.state in LIVE]
 
     def abandon(self, error: OfferdError) -> None:
         for task in self.tasks.values():

@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import logging
+import random
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from typing import Protocol
@@ -10,14 +11,16 @@ from typing import Protocol
 import grpc
 
 from offerd import rpc
-from offerd.connection import Connection
-from offerd.errors import Conflict, OfferdError, Unreachable
+from offerd.core.names import DEFAULT_ROLE
+from offerd.errors import Conflict, Forbidden, OfferdError, Unauthenticated, Unreachable
+from offerd.masters import Masters
 from offerd.v1 import framework_pb2 as pb
 from offerd.v1.framework_pb2_grpc import FrameworkServiceStub
-from offerd.v1.operator_pb2 import GetClusterRequest
+from offerd.v1.operator_pb2 import GetClusterRequest, GetClusterResponse
 from offerd.v1.operator_pb2_grpc import OperatorServiceStub
 
 CONNECT_SECONDS = 10.0
+SLOW_DOWN_SECONDS = 2.0  # Long enough to earn the calls that subscribing again will take.
 
 _Stream = grpc.aio.StreamStreamCall[pb.SubscribeRequest, pb.SubscribeResponse]
 
@@ -51,6 +54,9 @@ class Peer(Protocol):
     @property
     def tearing_down(self) -> bool: ...
 
+    def assume_role(self, role: str) -> None:
+        """The token's default role, for a framework that names none."""
+
     def greet(self) -> list[pb.Call]:
         """A stream opens, and all that was sent before may be lost. Return its first calls."""
 
@@ -62,37 +68,48 @@ class Peer(Protocol):
 
 
 class Link:
-    def __init__(self, connection: Connection, peer: Peer, due: asyncio.Event) -> None:
+    def __init__(self, masters: Masters, peer: Peer, due: asyncio.Event) -> None:
         self.connected = False
-        self._connection = connection
-        self._masters = connection.masters
-        self._credentials = rpc.credentials(connection)
+        self._masters = masters
         self._peer = peer
         self._due = due
         self._heartbeat_seconds = CONNECT_SECONDS
-        self._delays: Iterator[float] | None = None  # None until a master has answered.
+        self._has_subscribed = False
 
     async def run(self) -> None:
         """Return after a teardown, and raise what trying again cannot cure."""
-        for attempt, address in enumerate(itertools.cycle(self._masters), start=1):
+        while True:
             try:
-                await self._converse(address)
+                await self._converse(self._masters.address)
                 return
-            except Unreachable as error:
-                if self._delays is None and attempt >= len(self._masters):
-                    raise
-                if self.connected:
-                    log.warning("reconnecting: %s", error)
+            except (Unreachable, Unauthenticated, rpc.TooFast) as error:
+                pause = self._recover(error)
             finally:
                 self.connected = False
                 self._peer.disconnected()
-            await asyncio.sleep(next(self._delays) if self._delays else 0)
+            await asyncio.sleep(pause)
+
+    def _recover(self, error: OfferdError) -> float:
+        """Return the seconds to wait before the next try."""
+        masters = self._masters
+        if isinstance(error, rpc.TooFast):
+            log.warning("pausing: %s", error)
+            return SLOW_DOWN_SECONDS * random.uniform(1, 2)
+        if not isinstance(error, Unreachable):
+            if masters.refresh():  # The file may have a new token.
+                return 0
+            raise error
+        if self.connected:
+            log.warning("reconnecting: %s", error)
+        pause = masters.failed(error)
+        if not self._has_subscribed and masters.rounds and not masters.electing:
+            raise masters.verdict() from None
+        return pause
 
     async def _converse(self, address: str) -> None:
         try:
-            async with rpc.open_async_channel(address, self._connection) as channel:
-                if self._delays is None:
-                    await self._check_token(channel)
+            async with rpc.open_async_channel(address, self._masters.connection) as channel:
+                await self._check_token(channel)
                 await self._subscribe(channel)
         except TimeoutError:
             raise Unreachable(f"the master at {address} does not answer") from None
@@ -105,10 +122,16 @@ class Link:
         """On a stream, a write that races with the master's refusal would hide its cause."""
         async with asyncio.timeout(CONNECT_SECONDS):
             stub = OperatorServiceStub(channel)
-            await stub.GetCluster(GetClusterRequest(), metadata=self._credentials)
+            cluster: GetClusterResponse = await stub.GetCluster(
+                GetClusterRequest(), metadata=rpc.credentials(self._masters.connection)
+            )
+        if cluster.kind == "agent":
+            raise Forbidden("this is an agent's token, and a framework needs a user's")
+        self._peer.assume_role(next(iter(cluster.roles), DEFAULT_ROLE))
 
     async def _subscribe(self, channel: grpc.aio.Channel) -> None:
-        call = FrameworkServiceStub(channel).Subscribe(metadata=self._credentials)
+        credentials = rpc.credentials(self._masters.connection)
+        call = FrameworkServiceStub(channel).Subscribe(metadata=credentials)
         writer = asyncio.create_task(self._write(call, self._peer.greet()))
         try:
             await self._read(call)
@@ -126,8 +149,8 @@ class Link:
                 silence.reschedule(loop.time() + rpc.MISSED_HEARTBEATS * self._heartbeat_seconds)
 
     def _subscribed(self, event: pb.Subscribed) -> None:
-        self.connected = True
-        self._delays = rpc.backoff_seconds()
+        self.connected = self._has_subscribed = True
+        self._masters.reached(event.masters)
         self._heartbeat_seconds = event.heartbeat_seconds
         self._due.set()  # The writer has yet to learn the period.
 

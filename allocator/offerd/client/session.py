@@ -105,6 +105,10 @@ class Session:
 
     # What the link asks for.
 
+    def assume_role(self, role: str) -> None:
+        if not self.hello.roles:
+            self.hello.roles.append(role)
+
     def greet(self) -> list[pb.Call]:
         self.outbox.take()
         self._unheard = {task.id: task for task in self.ledger.live()}
@@ -247,7 +251,7 @@ class Session:
             self._unheard.clear()
             self._adopting = False
             self.synced.set()
-        elif update.status.reason == Reason.UNKNOWN_TASK:
+        elif update.status.reason == Reason.UNKNOWN_TASK and not update.launch_id:
             pass  # The answer to a kill. A refusal or the marker settles such a task, and once.
         elif task := self.ledger.update(update, self._adopting):
             self._unheard.pop(task.id, None)

@@ -81,7 +81,7 @@ class Task:
 
     async def started(self) -> None:
         """Wait until it is running or has ended."""
-        while self.status.state in (TaskState.PENDING, TaskState.STAGING):
+        while not self.done and self.status.state is not TaskState.RUNNING:
             await self._next_change()
 
     def __await__(self) -> Generator[Any, None, Status]:

@@ -1,5 +1,6 @@
 """What the master reports, as plain values. Times are seconds since the Unix epoch."""
 
+from offerd.client.views.access import AuditEntry, Grant, RemovedUser, UserInfo
 from offerd.client.views.cluster import (
     AgentInfo,
     ClusterInfo,
@@ -33,12 +34,14 @@ from offerd.client.views.work import (
 __all__ = [
     "AgentInfo",
     "Amounts",
+    "AuditEntry",
     "Bound",
     "ChangedRole",
     "ChildDefaults",
     "ClusterInfo",
     "Explanation",
     "FrameworkInfo",
+    "Grant",
     "Killed",
     "Load",
     "Output",
@@ -48,6 +51,7 @@ __all__ = [
     "Rejection",
     "Relation",
     "RelationList",
+    "RemovedUser",
     "Result",
     "RoleInfo",
     "RulesInfo",
@@ -56,4 +60,5 @@ __all__ = [
     "TaskInfo",
     "TaskList",
     "Transcript",
+    "UserInfo",
 ]

@@ -15,10 +15,22 @@ class ClusterInfo:
     version: str
     shared_paths: tuple[str, ...]
     gate_mode: str
+    masters: tuple[str, ...]
+    principal: str  # Whose token the client has.
+    kind: str
+    roles: tuple[str, ...]
 
     @staticmethod
     def decode(message: pb.GetClusterResponse) -> ClusterInfo:
-        return ClusterInfo(message.version, tuple(message.shared_paths), message.gate_mode)
+        return ClusterInfo(
+            version=message.version,
+            shared_paths=tuple(message.shared_paths),
+            gate_mode=message.gate_mode,
+            masters=tuple(message.masters),
+            principal=message.principal,
+            kind=message.kind,
+            roles=tuple(message.roles),
+        )
 
 
 @dataclass(frozen=True, slots=True)

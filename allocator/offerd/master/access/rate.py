@@ -1,6 +1,6 @@
 """Bounds how often each principal may call."""
 
-from offerd.errors import OverLimit
+from offerd.rpc import TooFast
 
 _BURST_SECONDS = 10
 
@@ -14,7 +14,7 @@ class RateLimit:
     def charge(self, principal: str, calls: int, now_ms: int) -> None:
         paid_until_ms = max(self._paid_until_ms.get(principal, 0), now_ms)
         if paid_until_ms - now_ms >= _BURST_SECONDS * 1000:
-            raise OverLimit(
+            raise TooFast(
                 f"{principal} makes more than {self._per_second:,g} calls a second, which is the "
                 f"limit (limits.{self._setting}); slow down"
             )

@@ -113,6 +113,8 @@ class Registry:
 
 def _check(principal: Principal) -> None:
     check_name("name", principal.id)
+    if principal.kind is Kind.USER and "/" in principal.id:
+        raise Invalid(f"a user's name has no '/', unlike {principal.id!r}; a group is a --role")
     if (principal.kind is Kind.USER) != bool(principal.roles):
         raise Invalid("a user needs a role, and operators and agents take none")
     if len(principal.roles) > MAX_ROLES:

@@ -26,6 +26,7 @@ class Tls:
     def own_host(self) -> str:
         """The name to advertise, for a master that listens on every address."""
         mine = [name for name in (socket.getfqdn(), socket.gethostname()) if name in self.hosts]
+        mine = [name for name in mine if name != "localhost"]  # Which others cannot reach.
         return next(iter([*mine, *(host for host in self.hosts if "*" not in host)]), "")
 
 
@@ -38,36 +39,42 @@ def load_tls(settings: TlsSettings, data_dir: Path) -> Tls | None:
     cert, key, ca = settings.cert, settings.key, settings.ca
     assert cert
     assert key
-    chain, secret, authority = (_read(path) if path else b"" for path in (cert, key, ca))
-    leaf = _first_certificate(cert, chain)
+    chain, secret, authority = (read_file(path) if path else b"" for path in (cert, key, ca))
+    leaf = read_certificate(cert)
     if ca:
-        _first_certificate(ca, authority)
+        read_certificate(ca)
     if leaf.not_valid_after_utc < datetime.now(UTC):
-        raise Invalid(f"the certificate in {cert} expired on {leaf.not_valid_after_utc:%Y-%m-%d}")
+        raise Invalid(
+            f"the certificate in {cert} expired on {leaf.not_valid_after_utc:%Y-%m-%d}; "
+            "`offerd init --renew` replaces one that `offerd init` made"
+        )
     context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
     try:
         context.load_cert_chain(cert, key, password="")
     except ssl.SSLError:
         raise Invalid(f"{key} is not the key of {cert}, in PEM and with no password") from None
     credentials = grpc.ssl_server_credentials([(secret, chain)])
-    return Tls(credentials, context, authority.decode(errors="replace"), _hosts(cert, leaf))
+    return Tls(credentials, context, authority.decode(errors="replace"), hosts_of(cert))
 
 
-def _read(path: Path) -> bytes:
+def read_file(path: Path) -> bytes:
     try:
         return path.read_bytes()
     except OSError as error:
         raise Invalid(f"cannot read {path}: {error.strerror}") from None
 
 
-def _first_certificate(path: Path, content: bytes) -> x509.Certificate:
+def read_certificate(path: Path) -> x509.Certificate:
+    """The first in the file."""
+    content = read_file(path)
     try:
         return x509.load_pem_x509_certificate(content)
     except ValueError:
         raise Invalid(f"{path} holds no certificate in PEM form") from None
 
 
-def _hosts(path: Path, certificate: x509.Certificate) -> list[str]:
+def hosts_of(path: Path) -> list[str]:
+    certificate = read_certificate(path)
     try:
         names = certificate.extensions.get_extension_for_class(x509.SubjectAlternativeName).value
     except x509.ExtensionNotFound:

@@ -106,5 +106,7 @@ def _describe(principal: Principal) -> api.Principal:
 
 
 def _rights(principal: Principal) -> str:
+    if principal.kind is Kind.AGENT:
+        return principal.kind
     roles = f" in {', '.join(principal.roles)}" if principal.roles else ""
     return f"{principal.kind}{roles}, runs as {principal.unix_user or 'nobody'}"

@@ -30,7 +30,9 @@ class AgentService(Service, agent_pb2_grpc.AgentServiceServicer):
         if not isinstance(first, agent_pb2.ConnectRequest) or not first.HasField("register"):
             raise Invalid("an agent's first message must hold its registration")
         shell, info = call.shell, _decode_info(first.register)
-        _check_identity(call, info)
+        _check_identity(call, info.name)
+        if known := shell.state.agents.by_id.get(info.id):  # It would inherit that agent's tasks.
+            _check_identity(call, known.info.name)
         shell.apply(events.AgentRegistered(info, first.register.launch_ids))
         stream = shell.agents.attach(info.id)
         receive = partial(_receive, shell, info.id, stream)
@@ -46,15 +48,15 @@ class AgentService(Service, agent_pb2_grpc.AgentServiceServicer):
                 _part(shell, info, first.register.transient)
 
 
-def _check_identity(call: Call, info: AgentInfo) -> None:
+def _check_identity(call: Call, name: str) -> None:
     """A host's own token is good for its name alone, and no other agent's is good for that name."""
-    caller, named = call.principal, call.shell.registry.principals.get(info.name)
+    caller, named = call.principal, call.shell.registry.principals.get(name)
     if caller.kind is Kind.OPERATOR or caller == named:
         return
     if not caller.built_in:
-        raise Forbidden(f"this token is for the agent {caller.id!r}, not for {info.name!r}")
+        raise Forbidden(f"this token is for the agent {caller.id!r}, not for {name!r}")
     if named and named.kind is Kind.AGENT:
-        raise Forbidden(f"the agent {info.name!r} has a token of its own, and this is not it")
+        raise Forbidden(f"the agent {name!r} has a token of its own, and this is not it")
 
 
 def _part(shell: Shell, info: AgentInfo, transient: bool) -> None:

@@ -38,6 +38,7 @@ class FrameworkService(Service, framework_pb2_grpc.FrameworkServiceServicer):
         calls = first.calls if isinstance(first, framework_pb2.SubscribeRequest) else None
         if not calls or not calls[0].HasField("hello"):
             raise Invalid("a framework's first call must be hello")
+        self._charge(call, first)  # Or a refused hello would leave a framework behind.
         shell, info = call.shell, _subscribe(call, calls[0].hello)
         del calls[0]
         stream = shell.frameworks.attach(info.id)
@@ -51,7 +52,7 @@ class FrameworkService(Service, framework_pb2_grpc.FrameworkServiceServicer):
                 masters=shell.masters,
             )
             shell.frameworks.draft(info.id).events.add(subscribed=subscribed)
-            self._receive(call, info.id, first)
+            _apply(shell, info.id, first)
             await stream.run(call.context, partial(self._receive, call, info.id))
         finally:
             if shell.frameworks.detach(info.id, stream):
@@ -61,17 +62,24 @@ class FrameworkService(Service, framework_pb2_grpc.FrameworkServiceServicer):
     def _receive(
         self, stream: Call, framework_id: str, message: framework_pb2.SubscribeRequest
     ) -> None:
-        shell = stream.shell
-        self._rate.charge(stream.principal.id, max(len(message.calls), 1), now_ms())
-        for call in message.calls:
-            if framework_id not in shell.state.frameworks:
-                return  # It was torn down, and its stream is about to end.
-            try:
-                shell.apply(_decode_call(framework_id, call))
-            except Invalid as error:
-                _refuse(shell, framework_id, call, framework_pb2.REFUSAL_CODE_INVALID, error)
-            except StaleOffer as error:
-                _refuse(shell, framework_id, call, framework_pb2.REFUSAL_CODE_STALE_OFFER, error)
+        self._charge(stream, message)
+        _apply(stream.shell, framework_id, message)
+
+    def _charge(self, stream: Call, message: framework_pb2.SubscribeRequest) -> None:
+        if message.calls:  # A heartbeat is free, so a quiet framework outlasts a noisy sibling.
+            self._rate.charge(stream.principal.id, len(message.calls), now_ms())
+
+
+def _apply(shell: Shell, framework_id: str, message: framework_pb2.SubscribeRequest) -> None:
+    for call in message.calls:
+        if framework_id not in shell.state.frameworks:
+            return  # It was torn down, and its stream is about to end.
+        try:
+            shell.apply(_decode_call(framework_id, call))
+        except Invalid as error:
+            _refuse(shell, framework_id, call, framework_pb2.REFUSAL_CODE_INVALID, error)
+        except StaleOffer as error:
+            _refuse(shell, framework_id, call, framework_pb2.REFUSAL_CODE_STALE_OFFER, error)
 
 
 def _subscribe(call: Call, hello: framework_pb2.Hello) -> FrameworkInfo:

@@ -15,7 +15,8 @@ from offerd.master.access.rules import OPEN_METHODS, check_method
 from offerd.master.clock import now_ms
 from offerd.master.office import Office
 from offerd.master.shell import Shell
-from offerd.rpc import FROM_MASTER, LEADER, STATUS_CODES
+from offerd.masters import NoLeader, Refused
+from offerd.rpc import FROM_MASTER, LEADER, REFUSALS, status_code
 
 log = logging.getLogger(__name__)
 
@@ -60,19 +61,16 @@ class Doorman(grpc.aio.ServerInterceptor):
             if method not in OPEN_METHODS:
                 principal = _identify(self._office, handler_call_details.invocation_metadata)
                 check_method(principal, method)
-                if not method.endswith("/Connect"):
-                    self._office.call_rate.charge(
-                        principal.id, 1, now_ms()
-                    )  # Agents come in herds.
+                if not method.endswith("/Connect"):  # Agents come in herds.
+                    self._office.call_rate.charge(principal.id, 1, now_ms())
         except OfferdError as error:
             refusal = error
 
             async def refuse(_: object, context: Context) -> None:
                 await _abort(context, refusal)
 
-            return grpc.stream_stream_rpc_method_handler(
-                refuse
-            )  # On the wire, all calls are alike.
+            # On the wire, all calls are alike.
+            return grpc.stream_stream_rpc_method_handler(refuse)
         return await continuation(handler_call_details)
 
 
@@ -100,13 +98,18 @@ def _identify(office: Office, metadata: Iterable[Any]) -> Principal:
     header = dict(iter(metadata)).get("authorization", "")
     if not header.startswith("Bearer "):
         raise Unauthenticated(_NO_TOKEN)
-    return office.shell.registry.identify(header.removeprefix("Bearer "))
+    try:
+        registry = office.shell.registry
+    except Unreachable as error:  # The call goes no further, so its caller may safely repeat it.
+        refusal = (Refused if office.trouble and not error.leader else NoLeader)(str(error))
+        refusal.leader = error.leader
+        raise refusal from None
+    return registry.identify(header.removeprefix("Bearer "))
 
 
 async def _abort(context: Context, error: OfferdError) -> None:
-    code = STATUS_CODES.get(type(error), grpc.StatusCode.FAILED_PRECONDITION)
     trailers = (
-        (FROM_MASTER, "1"),
+        (FROM_MASTER, REFUSALS.get(type(error), "other")),
         (LEADER, error.leader if isinstance(error, Unreachable) else ""),
     )
-    await context.abort(code, str(error)[:_MAX_DETAILS], trailers)
+    await context.abort(status_code(error), str(error)[:_MAX_DETAILS], trailers)

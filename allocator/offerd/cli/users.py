@@ -1,0 +1,202 @@
+"""`offerd users` and `offerd audit`."""
+
+from __future__ import annotations
+
+import os
+import time
+from pathlib import Path
+from shlex import quote
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from offerd.cli.connect import connect
+from offerd.cli.options import ConnectionFlag, JsonFlag, with_group_flags
+from offerd.cli.table import Row, print_table
+from offerd.cli.text import plain, plural, print_json, printable, say
+from offerd.core.names import is_within
+from offerd.errors import Conflict, Invalid
+
+if TYPE_CHECKING:
+    from offerd.client.blocking import Client
+    from offerd.client.views import AuditEntry, Grant, UserInfo
+
+AUDIT_ROWS = 50
+
+commands = typer.Typer()
+group = typer.Typer()
+commands.add_typer(group, name="users", rich_help_panel="Access")
+
+NameArgument = Annotated[str, typer.Argument(metavar="NAME")]
+GroupsFlag = Annotated[
+    list[str] | None,
+    typer.Option("--role", metavar="ROLE", help="Give it the role ROLE/NAME. Repeatable."),
+]
+ExactFlag = Annotated[
+    list[str] | None,
+    typer.Option("--exact-role", metavar="ROLE", help="Give it ROLE itself, as for a framework."),
+]
+UnixUserFlag = Annotated[
+    str | None,
+    typer.Option(metavar="USER", help="Whom root's agents run its tasks as. Empty: nobody."),
+]
+OutFlag = Annotated[
+    Path | None, typer.Option(metavar="FILE", help="Its connection file. Default: NAME.toml.")
+]
+
+
+@group.callback(invoke_without_command=True)
+def users(
+    context: typer.Context, as_json: JsonFlag = False, connection: ConnectionFlag = None
+) -> None:
+    """List who has a token: users, operators and agents."""
+    if context.invoked_subcommand:
+        context.obj = (as_json, connection)
+        return
+    with connect(connection) as client:
+        listing = client.users()
+    print_json(listing) if as_json else print_table(list(map(_user_row, listing)))
+
+
+@group.command()
+def add(
+    context: typer.Context,
+    name: NameArgument,
+    groups: GroupsFlag = None,
+    exact: ExactFlag = None,
+    unix_user: UnixUserFlag = None,
+    operator: Annotated[bool, typer.Option("--operator", help="It may do anything.")] = False,
+    agent: Annotated[
+        bool, typer.Option("--agent", help="It may only be the agent of this name.")
+    ] = False,
+    out: OutFlag = None,
+    as_json: JsonFlag = False,
+    connection: ConnectionFlag = None,
+) -> None:
+    """Make a user, its role and its connection file. With no --role, its role is NAME."""
+    as_json, connection = with_group_flags(context, as_json, connection)
+    if operator and agent:
+        raise Invalid("choose one of --operator and --agent")
+    kind = "operator" if operator else "agent" if agent else "user"
+    file = _free_file(name, out)
+    with connect(connection) as client:
+        if kind == "user" and not (groups or exact):
+            groups = [""]
+        roles = [*_own_roles(client, name, groups), *(exact or ())]
+        grant = client.add_user(name, roles=roles, kind=kind, unix_user=unix_user or "")
+    _hand_over(grant, file, as_json)
+
+
+@group.command("set")
+def set_user(
+    context: typer.Context,
+    name: NameArgument,
+    groups: GroupsFlag = None,
+    exact: ExactFlag = None,
+    unix_user: UnixUserFlag = None,
+    new_token: Annotated[
+        bool, typer.Option("--new-token", help="Withdraw its token, and write a new file.")
+    ] = False,
+    out: OutFlag = None,
+    as_json: JsonFlag = False,
+    connection: ConnectionFlag = None,
+) -> None:
+    """Change a user. Roles that are given replace all that it had."""
+    as_json, connection = with_group_flags(context, as_json, connection)
+    if out and not new_token:
+        raise Invalid("--out needs --new-token: the master cannot give the old token out again")
+    if not (groups or exact or new_token) and unix_user is None:
+        raise Invalid("name a change: --role, --exact-role, --unix-user or --new-token")
+    file = _free_file(name, out) if new_token else None
+    with connect(connection) as client:
+        roles = [*_own_roles(client, name, groups), *(exact or ())]
+        grant = client.set_user(name, roles=roles, unix_user=unix_user, new_token=new_token)
+    _hand_over(grant, file, as_json)
+
+
+@group.command()
+def remove(
+    context: typer.Context,
+    name: NameArgument,
+    as_json: JsonFlag = False,
+    connection: ConnectionFlag = None,
+) -> None:
+    """Withdraw a token, and close its connections. Its jobs go on."""
+    as_json, connection = with_group_flags(context, as_json, connection)
+    with connect(connection) as client:
+        left = client.remove_user(name)
+    print_json(left) if as_json else typer.echo(f"{printable(name)} is removed")
+    if left.open_jobs or left.frameworks:
+        work = f"{plural(left.open_jobs, 'job')} and {plural(left.frameworks, 'framework')}"
+        say(f"it leaves {work}; `offerd frameworks` lists them, and `offerd kill` stops them")
+
+
+@commands.command(rich_help_panel="Access")
+def audit(
+    every: Annotated[
+        bool, typer.Option("--all", "-a", help=f"Go past {AUDIT_ROWS} rows, as --json does.")
+    ] = False,
+    as_json: JsonFlag = False,
+    connection: ConnectionFlag = None,
+) -> None:
+    """List the changes of policy, and who made them, the latest last."""
+    with connect(connection) as client:
+        entries = client.audit(0 if every or as_json else AUDIT_ROWS)
+    print_json(entries) if as_json else print_table(list(map(_audit_row, entries)))
+
+
+def _own_roles(client: Client, name: str, groups: list[str] | None) -> list[str]:
+    """A role covers all beneath it, so a user named like a group must not get the group."""
+    roles = [f"{each.rstrip('/')}/{name}" if each else name for each in groups or ()]
+    for other in client.users() if roles else ():
+        for role in roles:
+            if other.name != name and any(is_within(theirs, role) for theirs in other.roles):
+                raise Conflict(
+                    f"role {role!r} would cover that of {other.name}; if that is what you want, "
+                    f"use --exact-role {role}"
+                )
+    return roles
+
+
+def _free_file(name: str, out: Path | None) -> Path:
+    """A token is given out once, so be sure beforehand that it can be kept."""
+    file = out or Path(f"{name.replace('/', '-')}.toml")
+    if os.path.lexists(file):
+        raise Conflict(f"{file} exists already; name another file with --out")
+    if not os.path.isdir(file.parent) or not os.access(file.parent, os.W_OK):  # noqa: PTH112
+        raise Invalid(f"cannot write in {file.parent.absolute()}; name another file with --out")
+    return file
+
+
+def _hand_over(grant: Grant, file: Path | None, as_json: bool) -> None:
+    user = grant.user
+    if file and grant.connection:
+        grant.connection.write(file)
+    if as_json:
+        print_json(plain(user) | {"file": file and str(file.absolute())})
+        return
+    print_table([_user_row(user)])
+    if file and user.kind == "agent":
+        flags = f"--name {quote(user.name)} --connection {quote(file.name)} --work-dir DIR"
+        say(f"copy {file} to that host, and there run: offerd agent {flags}")
+    elif file:
+        say(f"give {file} to {user.name} alone, to keep as ~/.config/offerd/connection.toml")
+
+
+def _user_row(user: UserInfo) -> Row:
+    return {
+        "NAME": user.name,
+        "KIND": user.kind,
+        "ROLES": " ".join(user.roles),
+        "UNIX-USER": user.unix_user,
+    }
+
+
+def _audit_row(entry: AuditEntry) -> Row:
+    return {
+        "TIME": time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(entry.at)),
+        "WHO": entry.principal,
+        "ACTION": entry.action,
+        "SUBJECT": entry.subject,
+        "DETAILS": entry.details,
+    }
