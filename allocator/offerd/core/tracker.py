@@ -80,9 +80,8 @@ class Tracker(Generic[User, Used]):
     def used_by(self, user: User, now_ms: int) -> list[Used]:
         """What `user` used lately, the latest first."""
         relations = self.users.relations.get(user, OrderedDict())
-        return [
-            used for used in reversed(relations) if self._holds(relations[used].last_ms, now_ms)
-        ]
+        since_ms = now_ms - self._lifetime_ms
+        return [used for used, seen in reversed(relations.items()) if seen.last_ms >= since_ms]
 
     def relations(self, now_ms: int) -> Iterator[tuple[User, Used, Relation]]:
         for user, relations in self.users.relations.items():

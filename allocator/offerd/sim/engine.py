@@ -1,6 +1,6 @@
 """Plays agents and frameworks to the core, on a clock that jumps from one event to the next."""
 
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Sequence
 from heapq import heappop, heappush
 from itertools import count
@@ -72,9 +72,8 @@ class Simulation:
         )
 
     def _play_instant(self) -> None:
-        while self._endings and self._endings[0][0] <= self.now_ms:
-            _, _, task, run = heappop(self._endings)
-            self._end(task, run)
+        if self._endings and self._endings[0][0] <= self.now_ms:
+            self._end_tasks()
         while self._arrivals and self._arrivals[0].arrival_ms <= self.now_ms:
             batch = self._arrivals.popleft()
             self._frameworks[batch.framework].submit(batch)
@@ -106,13 +105,18 @@ class Simulation:
         for observer in self._observers:
             observer.started(run)
 
-    def _end(self, task: Task, run: Run) -> None:
-        status = _KILLED if run.killed else _FINISHED
-        self._send(events.LaunchUpdated(task.agent_id, task.id, status))
-        self._send(events.Acknowledged(task.framework_id, [task.name]))
+    def _end_tasks(self) -> None:
+        ended: dict[str, list[str]] = defaultdict(list)  # Names, by framework.
+        while self._endings and self._endings[0][0] <= self.now_ms:
+            _, _, task, run = heappop(self._endings)
+            status = _KILLED if run.killed else _FINISHED
+            self._send(events.LaunchUpdated(task.agent_id, task.id, status))
+            ended[task.framework_id].append(task.name)
+            for observer in self._observers:
+                observer.ended(run)
+        for framework, names in ended.items():
+            self._send(events.Acknowledged(framework, names))
         self.end_ms = self.now_ms
-        for observer in self._observers:
-            observer.ended(run)
 
     def _send(self, event: events.Event) -> None:
         self.core.handle(event, self.now_ms)

@@ -1,6 +1,6 @@
 """A second set of books, kept from launches alone. It measures a run, and audits the core."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
 from offerd.core.books.pools import Pools
@@ -21,8 +21,8 @@ class Account:
     finished: int = 0
     killed: int = 0
     first_start_ms: int | None = None
-    held: Counter[str] = field(default_factory=Counter)
-    peak: Counter[str] = field(default_factory=Counter)
+    held: dict[str, int] = field(default_factory=lambda: defaultdict(int))
+    peak: dict[str, int] = field(default_factory=lambda: defaultdict(int))
 
     def start(self, run: Run) -> None:
         self.running += 1

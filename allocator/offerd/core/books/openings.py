@@ -3,6 +3,8 @@
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
+UNKNOWN_MS = 2**62  # When a task with no time limit ends.
+
 
 class Place(NamedTuple):
     """Room for one task on one agent. Places sort nearest first."""

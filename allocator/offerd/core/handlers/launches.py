@@ -34,6 +34,8 @@ def book_tasks(state: State, event: Accepted) -> list[Task]:
     for each, specs, cuts in parts:
         _use_offers(state, each, cuts, event.refuse_ms)
         booked += [_new_task(state, each[0], *pair) for pair in zip(specs, cuts, strict=True)]
+    if held[0].request:
+        state.emit(Save(held[0].request))
     for rank, task in enumerate(booked):
         if held[0].gang:
             task.gang_id, task.rank = booked[0].id, rank
@@ -71,11 +73,9 @@ def _by_agent(
 
 
 def _use_offers(state: State, held: list[Offer], cuts: list[Resources], refuse_ms: int) -> None:
-    newest = max(held, key=lambda offer: offer.made_ms)
-    seat, agent, request = newest.seat, newest.agent, newest.request
+    seat, agent, request = held[0].seat, held[0].agent, held[0].request
     if request:
         request.launched += len(cuts)
-        state.emit(Save(request))
     used = unassigned = sum(cuts, EMPTY)
     leaves_some = False
     for offer in held:
@@ -85,6 +85,7 @@ def _use_offers(state: State, held: list[Offer], cuts: list[Resources], refuse_m
         leaves_some |= bool(left)
     seat.forget_declines(agent)
     if leaves_some:
+        newest = max(held, key=lambda offer: offer.made_ms)
         offers.add_filter(state, seat, agent, newest.books.without(used), refuse_ms)
         state.cool(agent)
 

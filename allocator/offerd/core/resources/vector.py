@@ -103,12 +103,16 @@ class Resources:
     def __sub__(self, other: Resources) -> Resources:
         if other is self:
             return EMPTY
+        if other is EMPTY:
+            return self
         if not self.contains(other):
             raise Overdraft(f"cannot take {other} from {self}")
         return self.without(other)
 
     def without(self, other: Resources) -> Resources:
         """Remove as much of `other` as there is."""
+        if other is self:
+            return EMPTY
         scalars, discrete = self.scalars.copy(), self.discrete
         for key, milli in other.scalars.items():
             if (left := scalars.get(key, 0) - milli) > 0:

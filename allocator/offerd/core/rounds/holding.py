@@ -1,7 +1,7 @@
 """Chooses what to hold for a request that has waited past `patience`."""
 
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import replace
 from itertools import islice
 from operator import attrgetter
@@ -9,17 +9,16 @@ from operator import attrgetter
 import numpy as np
 
 from offerd.core.books.holds import AgentHold, Holds, LimitHold
-from offerd.core.books.openings import Openings, Place
+from offerd.core.books.openings import UNKNOWN_MS, Place
 from offerd.core.books.parties import Agent
 from offerd.core.books.pools import Pool
 from offerd.core.placement.ask import Ask
 from offerd.core.placement.predicates import eligible
 from offerd.core.placement.query import Query
 from offerd.core.placement.scores import RowIndexes
-from offerd.core.resources import Quantities, Resources
+from offerd.core.rounds.survey import places_in, survey
 from offerd.core.state import State
 
-_UNKNOWN_MS = 2**62  # When a task with no time limit ends.
 _FIRST_SHORTLIST = 128
 _STALLED = 4  # A hold may widen when the request's wait has grown this many times under it.
 
@@ -53,14 +52,14 @@ def _plan(query: Query, gained: Collection[Agent]) -> AgentHold | None:
     earlier = last if last and last.request is ask.request else None
     held = earlier.tasks if earlier else {}
     for agents in _shortlists(query, earlier, gained):
-        openings = _survey(query, agents, last.openings if last else {})
-        places = _places(openings, held, ask.at_once)
+        openings = survey(query, agents, last.openings if last else {})
+        places = places_in(openings, held, ask.at_once)
         if chosen := _choose(query, places):
             break
     else:
         return None
     ready_ms = max(query.state.now_ms, *map(attrgetter("ready_ms"), chosen))
-    if ready_ms < _UNKNOWN_MS:
+    if ready_ms < UNKNOWN_MS:
         # The start is no later on the places that come free last, and the others stay at work.
         in_time = [place for place in places if place.ready_ms <= ready_ms]
         in_time.sort(key=attrgetter("ready_ms"), reverse=True)
@@ -70,10 +69,10 @@ def _plan(query: Query, gained: Collection[Agent]) -> AgentHold | None:
     for name, milli in query.pooled.items():
         for agent, count in tasks.items():
             pools[agent.pools[name]] += count * milli
-    known_ms = ready_ms if ready_ms < _UNKNOWN_MS else None
+    known_ms = ready_ms if ready_ms < UNKNOWN_MS else None
     if earlier and known_ms is None:
         tasks |= _fallbacks(query, earlier, places)
-    is_same = earlier and tasks == held
+    is_same = earlier and tasks.items() == held.items()
     if earlier and is_same and (known_ms, pools) == (earlier.ready_ms, earlier.pools):
         earlier.openings = openings
         return earlier  # Whatever was stuck behind it can tell so at a glance.
@@ -133,69 +132,6 @@ def _nearest_first(query: Query, held: Iterable[Agent]) -> RowIndexes:
     shortfall[[agent.slot for agent in held]] = -1
     rows = np.flatnonzero(possible)
     return rows[np.argsort(shortfall[rows], kind="stable")]
-
-
-def _survey(
-    query: Query, agents: Iterable[Agent], before: Mapping[Agent, Openings]
-) -> dict[Agent, Openings]:
-    """An agent keeps the openings that it had `before` until something changes there."""
-    openings = {}
-    sought, kind = query.ask.at_once, (query.shape, query.role)
-    for agent in agents:
-        key = agent.changed_at, len(agent.offers), kind, *agent.withheld.items()
-        known = before.get(agent)
-        if not known or known.key != key or len(known.new) == known.sought < sought:
-            pairs = list(_openings(query, agent))
-            as_held, as_new = zip(*pairs, strict=True) if pairs else ((), ())
-            known = Openings(key, sought, as_held, as_new)
-        openings[agent] = known
-    return openings
-
-
-def _places(
-    openings: Mapping[Agent, Openings], held: Mapping[Agent, int], sought: int
-) -> list[Place]:
-    places: list[Place] = []
-    for agent, known in openings.items():
-        if kept := held.get(agent, 0):
-            places += known.held[:kept]
-        places += known.new[kept:sought]
-    return sorted(places)
-
-
-def _openings(query: Query, agent: Agent) -> Iterator[tuple[Place, Place]]:
-    """Play the agent's tasks out by their time limits, and yield each place as it opens."""
-    needs = query.shape.counts
-    if query.shape.discrete and not agent.info.resources.contains(
-        Resources({}, query.shape.discrete)
-    ):
-        return
-    room = dict.fromkeys(needs, 0)
-    for resources in (agent.free, *(offer.resources for offer in agent.offers.values())):
-        _add_usable(room, resources, query, agent)
-    for name in needs.keys() & agent.withheld.keys():
-        room[name] -= agent.withheld[name]
-    now = dict(room)
-    endings = sorted(agent.tasks.values(), key=lambda task: -(task.deadline_ms or _UNKNOWN_MS))
-    ready_ms, oldest_ms = 0, _UNKNOWN_MS
-    for count in range(1, 2 if query.shape.discrete else query.ask.at_once + 1):
-        while any(room[name] < count * need for name, need in needs.items()):
-            if not endings:
-                return
-            task = endings.pop()
-            ready_ms = max(ready_ms, task.deadline_ms or _UNKNOWN_MS)
-            oldest_ms = min(oldest_ms, task.launched_ms)
-            _add_usable(room, task.resources, query, agent)
-        shortfall = max(count - now[name] / need for name, need in needs.items())
-        rest = max(shortfall, 0), agent.slot, oldest_ms
-        yield Place(ready_ms, False, *rest), Place(ready_ms, True, *rest)
-
-
-def _add_usable(room: dict[str, int], resources: Resources, query: Query, agent: Agent) -> None:
-    usable = resources.usable_by(query.role) if agent.has_reservations else resources
-    amounts: Quantities = usable.counts
-    for name in room:
-        room[name] += amounts.get(name, 0)
 
 
 def _choose(query: Query, places: Iterable[Place]) -> list[Place]:
