@@ -24,12 +24,7 @@ _STAGING = Status(TaskState.STAGING)
 _RUNNING = Status(TaskState.RUNNING)
 _FINISHED = Status(TaskState.FINISHED, 0, Reason.EXITED)
 _LOST = Status(TaskState.LOST, None, Reason.LAUNCHER_LOST, "the launcher died, or its host did")
-_EXPIRED = Status(
-    TaskState.LOST,
-    None,
-    Reason.LEASE_EXPIRED,
-    "its host stopped it, as no master renewed its lease",
-)
+_EXPIRED = Status(TaskState.LOST, None, Reason.LEASE_EXPIRED, "no master renewed its lease in time")
 _NEVER_STARTED = Status(TaskState.KILLED, None, Reason.KILLED, "killed while it waited for a GPU")
 _UNKNOWN = Status(TaskState.KILLED, None, Reason.UNKNOWN_TASK, "killed before it reached the agent")
 

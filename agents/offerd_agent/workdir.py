@@ -5,7 +5,7 @@ import os
 import re
 import secrets
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -47,12 +47,13 @@ def claim(path: Path, for_other_users: bool) -> Iterator[WorkDir]:
     root = path.resolve()
     with ExitStack() as stack:
         try:
-            root.mkdir(0o755, parents=True, exist_ok=True)
-            if for_other_users:
-                open_way_to_sandboxes(root)
+            with suppress(FileExistsError):
+                root.mkdir(0o755, parents=True)
             for name, mode in _MODES.items():
                 (root / name).mkdir(mode, exist_ok=True)
                 (root / name).chmod(mode)
+            if for_other_users:
+                open_way_to_sandboxes(root)
             lock = stack.enter_context(open(root / "agent.lock", "w", opener=_private))
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             agent_id = _identity(root / "agent-id")

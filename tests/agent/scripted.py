@@ -51,7 +51,8 @@ class ScriptedMaster(agent_pb2_grpc.AgentServiceServicer):
         self.acknowledges = True
         self.renews = True
         self.heard_clock_ms = 0
-        self.refusal = None
+        self.refusal = None  # Arguments of `abort`.
+        self.refused = 0
         self.greetings = []  # The first message of each stream.
         self.history = {}  # Each launch's statuses, as they came.
         self.reports = []
@@ -76,6 +77,7 @@ class ScriptedMaster(agent_pb2_grpc.AgentServiceServicer):
             await context.abort(grpc.StatusCode.UNAUTHENTICATED, "the token is wrong")
         first = await anext(requests)
         if self.refusal:
+            self.refused += 1
             await context.abort(*self.refusal)
         self._outbox = outbox = asyncio.Queue()
         if self.renews:
@@ -113,9 +115,8 @@ class ScriptedMaster(agent_pb2_grpc.AgentServiceServicer):
             self._chunks.pop(chunk.read_id).set_result(chunk)
 
     def send(self, **fields):
-        self._outbox.put_nowait(
-            agent_pb2.ConnectResponse(**{"heard_clock_ms": self.heard_clock_ms} | fields)
-        )
+        fields.setdefault("heard_clock_ms", self.heard_clock_ms)
+        self._outbox.put_nowait(agent_pb2.ConnectResponse(**fields))
 
     async def next_greeting(self):
         count = len(self.greetings)

@@ -7,10 +7,11 @@ import grpc
 import psutil
 import pytest
 
+from offerd import rpc
 from offerd.connection import Connection
 from offerd.core.resources import MILLI, Ranges
 from offerd.core.status import TaskState
-from offerd.errors import Conflict, Invalid, Unauthenticated
+from offerd.errors import Conflict, Forbidden, Invalid, Unauthenticated
 from offerd.wire import decode_resources
 from offerd_agent.agent import run_agent
 from offerd_agent.config import AgentConfig
@@ -18,6 +19,7 @@ from offerd_agent.detect import advertised_resources, declared_resources
 from offerd_agent.hostname import check_hostname, default_hostname
 from offerd_agent.load.source import Load
 from tests.agent.scripted import TOKEN, agent_of, is_alive, serving, until
+from tests.live import Cluster, wait_until
 
 
 @pytest.fixture
@@ -113,7 +115,43 @@ async def test_refusal_ends_the_agent_and_its_launcher(master, tmp_path):
     master.refusal = (grpc.StatusCode.ALREADY_EXISTS, "the name is taken")
     with pytest.raises(Conflict, match="the name is taken"):
         await run_agent(AgentConfig(tmp_path), master.connection)
+    master.refusal = (grpc.StatusCode.PERMISSION_DENIED, "this token is for another agent")
+    with pytest.raises(Forbidden, match="for another agent"):
+        await run_agent(AgentConfig(tmp_path), master.connection)
     assert set(psutil.Process().children()) <= set(before)
+
+
+async def test_standby_leads_to_the_leader_with_no_warning(master, tmp_path, caplog):
+    async with serving() as standby:
+        trailers = ((rpc.FROM_MASTER, "1"), (rpc.LEADER, master.address))
+        standby.refusal = (grpc.StatusCode.UNAVAILABLE, "this master is a standby", trailers)
+        async with agent_of(master, tmp_path, standby.connection):
+            assert standby.refused == 1
+    assert not [each for each in caplog.records if each.levelname == "WARNING"]
+
+
+async def test_master_that_never_answers_is_passed_over(master, tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as frozen:
+        addresses = (f"127.0.0.1:{frozen.getsockname()[1]}", master.address)
+        async with agent_of(master, tmp_path, Connection(addresses, TOKEN)):
+            assert (await master.run("true"))[0].state is TaskState.FINISHED
+
+
+def test_name_of_an_agent_that_has_just_gone_is_waited_for(tmp_path):
+    cluster = Cluster(tmp_path)
+    try:
+        cluster.start_master()
+        first = cluster.start_agent("a1")
+        cluster.cli("run", "--detach", "--", "sleep", "600")
+        first.kill()
+        wait_until(lambda: cluster.agent_states()["a1"] != "active")
+        second = cluster.spawn("second", "agent", "--work-dir", tmp_path / "new", "--name", "a1")
+        wait_until(lambda: "has just disconnected" in cluster.log("second"), "the refusal")
+        assert cluster.cli("agents", "remove", "a1").returncode == 0
+        wait_until(lambda: second.poll() or cluster.agent_states().get("a1") == "active")
+        assert second.poll() is None
+    finally:
+        cluster.stop()
 
 
 async def test_each_master_is_tried_and_the_cause_is_logged(master, tmp_path, dead_address, caplog):

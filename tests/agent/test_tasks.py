@@ -116,6 +116,7 @@ async def test_launch_never_starts_twice(master, tmp_path):
     master.send(launches=[order])  # It is acknowledged and forgotten by now.
     await master.run("true")
     assert (tmp_path / "runs").read_text() == "once\n"
+    assert master.history[order.launch_id][-1].state is TaskState.FINISHED
 
 
 async def test_launch_of_an_older_epoch_is_ignored(master):
@@ -231,3 +232,20 @@ async def test_long_output_comes_in_chunks_to_many_readers(master):
 )
 async def test_read_of_a_wrong_launch_says_so(master, launch_id, words):
     assert words in (await master.read(launch_id, wait_seconds=600)).error
+
+
+@pytest.mark.parametrize(
+    "swap",
+    [
+        'ln -s "$1/stdout.0" "$out/stdout.0"',
+        'ln "$1/stdout.0" "$out/stdout.0"',
+        'mkfifo "$out/stdout.0"',
+        'rmdir "$out" && ln -s "$1" "$out"',
+    ],
+)
+async def test_read_cannot_leave_the_tasks_output(master, tmp_path, swap):
+    (tmp_path / "stdout.0").write_text("not the task's")
+    script = f"out=../../output/$OFFERD_LAUNCH_ID; {swap}"
+    status, output = await master.run("sh", "-c", script, "sh", str(tmp_path))
+    assert status.state is TaskState.FINISHED
+    assert (output.stdout, output.error.partition(":")[0]) == (b"", "cannot read the output")

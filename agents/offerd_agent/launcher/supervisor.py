@@ -213,9 +213,8 @@ def kill_leftovers(launches: list[Message], same_boot: bool) -> None:
     if not launches or not same_boot:
         return
     table = look()
-    leaders = table.verified(
-        {each["pid"]: each["start_time"] for each in launches if "pid" in each}
-    )
+    started = [launch for launch in launches if launch["kind"] == "started"]
+    leaders = table.verified({launch["pid"]: launch["start_time"] for launch in started})
     launch_ids = {launch["id"] for launch in launches}
     marked = [pid for pid in table.pids() if table.launch_id(pid) in launch_ids]
     family = [process.pid for process in table.family(leaders + marked)]

@@ -1,0 +1,85 @@
+"""What the work directory remembers: across versions, kills at any moment, and a full disk."""
+
+import os
+import resource
+import shutil
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from offerd.core.status import TaskState
+from offerd_agent.launcher.journal import Journal
+from offerd_agent.launcher.processes import boot_id
+from tests.agent.scripted import agent_of, is_alive, until
+
+
+async def test_work_directory_of_version_1_opens_after_a_reboot(master, tmp_path):
+    """Never change the fixture: hosts that are upgraded have such files."""
+    shutil.copytree(Path(__file__).with_name("work_dir_v1"), tmp_path / "work")
+    async with agent_of(master, tmp_path / "work"):
+        (first,) = master.greetings
+    assert first.register.agent_id == "5f1c0de5a7e94b0c8d2e6f3a1b4c7d90"
+    assert first.register.boot_id
+    assert {each: (last.reason, last.exit_code) for each, (*_, last) in master.history.items()} == {
+        "a1": ("launcher_lost", None),
+        "a2": ("exited", 3),
+        "a3": ("killed", 143),
+        "a4": ("start_failed", 127),
+        "a5": ("lease_expired", None),
+        "a6": ("launcher_lost", None),
+        "a8": ("launcher_lost", None),
+    }
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+async def test_process_that_the_launcher_died_starting_is_killed(master, tmp_path):
+    (tmp_path / "launcher").mkdir()
+    launch_id = os.urandom(8).hex()
+    journal = Journal(tmp_path / "launcher" / "journal", boot_id())
+    journal.record({"kind": "starting", "id": launch_id})
+    env = {"OFFERD_LAUNCH_ID": launch_id}
+    with subprocess.Popen(["/bin/cat"], stdin=subprocess.PIPE, env=env) as orphan:
+        async with agent_of(master, tmp_path):
+            assert master.outcome(launch_id).reason == "launcher_lost"
+    assert orphan.returncode == -signal.SIGKILL
+
+
+async def test_kills_in_mid_flow_start_nothing_twice_and_lose_no_outcome(master, daemons, tmp_path):
+    script = "echo $OFFERD_LAUNCH_ID >> runs; exit 3"
+    orders = [master.order("sh", "-c", script, cwd=str(tmp_path)) for _ in range(600)]
+    for last, progress in [(200, 1), (400, 250), (600, 590)]:
+        await daemons.start()
+        master.send(launches=orders[:last])  # Also those that were acknowledged.
+        await until(lambda least=progress: len(master.history) >= least)
+        await daemons.stop(signal.SIGKILL)
+    await daemons.start()
+    master.send(launches=orders)
+    assert {(await master.ended(each.launch_id)).exit_code for each in orders} == {3}
+    assert sorted((tmp_path / "runs").read_text().split()) == [each.launch_id for each in orders]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="sets the limit of another process")
+async def test_full_disk_refuses_new_tasks_and_loses_no_outcome(master, daemons, tmp_path):
+    """A limit of zero on the size of files makes every write fail."""
+    room = resource.getrlimit(resource.RLIMIT_FSIZE)
+    await daemons.start()
+    script = "echo $$; until [ -e go ]; do sleep 0.02; done; exit 3"
+    launch_id = master.launch("sh", "-c", script, cwd=str(tmp_path))
+    (pid,) = await master.pids(launch_id)
+    launcher = daemons.launcher()
+    launcher.rlimit(resource.RLIMIT_FSIZE, (0, room[1]))
+    await daemons.stop(signal.SIGKILL)
+    (tmp_path / "go").touch()
+    await until(lambda: not is_alive(pid))
+
+    await daemons.start()
+    assert (await master.ended(launch_id)).exit_code == 3
+    daemons.agent.rlimit(resource.RLIMIT_FSIZE, (0, room[1]))
+    launcher.kill()  # The next one starts with no room.
+    await until(lambda: daemons.agent.children())
+    assert "cannot record the launch" in (await master.run("true"))[0].message
+    daemons.launcher().rlimit(resource.RLIMIT_FSIZE, room)
+    assert (await master.run("true"))[0].state is TaskState.FINISHED

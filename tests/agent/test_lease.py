@@ -1,0 +1,156 @@
+"""At-most-once tasks: decisions on a virtual clock, and the launcher's kills on the real one."""
+
+import signal
+import sys
+from pathlib import Path
+
+import pytest
+
+from offerd.core.status import TaskState
+from offerd.v1.agent_pb2 import ConnectResponse, Register, Registered
+from offerd_agent.dialogue import Dialogue
+from offerd_agent.gpus.nvml import Device
+from offerd_agent.gpus.pool import GpuPool
+from offerd_agent.gpus.queue import GpuQueue
+from offerd_agent.launcher.lease import Lease, clock_ms
+from offerd_agent.launcher_link import LauncherLink
+from offerd_agent.launches import REMEMBERED_LAUNCHES, Launches
+from offerd_agent.orders import Orders
+from offerd_agent.users import TaskUsers
+from offerd_agent.workdir import WorkDir, claim
+from tests.agent.scripted import ScriptedMaster, agent_of, is_alive, until
+from tests.live import ME
+
+SLEEPER = ("sh", "-c", "echo $$; exec sleep 600")
+STUBBORN = ("sh", "-c", "trap 'echo warned' USR1; echo $$; while :; do sleep 600 & wait; done")
+order = ScriptedMaster().order
+
+
+def orders_for(work_dir):
+    return Orders(work_dir, "a1", TaskUsers(ME), 2**20)
+
+
+@pytest.fixture
+def sent():
+    return []
+
+
+@pytest.fixture
+def dialogue(sent):
+    gpus = GpuQueue(GpuPool([Device("0")]), sent.append)
+    launches = Launches(orders_for(WorkDir(Path(), "")).start, sent.append, gpus, lambda: None)
+    dialogue = Dialogue(Register(), launches)
+    periods = {"report_seconds": 5, "heartbeat_seconds": 5, "window_seconds": 30}
+    dialogue.accept(Registered(epoch=1, lease_seconds=10, **periods))
+    return dialogue
+
+
+def test_lease_counts_from_the_latest_time_heard(dialogue, sent):
+    assert dialogue.period_seconds <= 10 / 4
+    assert not dialogue.next_message(1000).renew_lease
+    launch = order("true", at_most_once=True)
+    dialogue.obey(ConnectResponse(heard_clock_ms=1000, launches=[launch]), 3000)
+    assert dialogue.next_message(3000).renew_lease
+    for heard_ms in (3000, 2000, 10**9):
+        dialogue.obey(ConnectResponse(heard_clock_ms=heard_ms), 4000)
+    assert [each.get("heard_ms", each["kind"]) for each in sent] == [1000, "start", 3000, 4000]
+    dialogue.launches.on_event({"kind": "ended", "id": launch.launch_id, "lease_expired": True})
+    assert not dialogue.next_message(5000).renew_lease
+
+
+def test_launch_that_comes_after_its_lease_never_starts(dialogue, sent):
+    late, ordinary = order("true", at_most_once=True), order("true")
+    dialogue.obey(ConnectResponse(heard_clock_ms=1000, launches=[late, ordinary]), 11_000)
+    assert [each["id"] for each in sent] == [ordinary.launch_id]
+    assert dialogue.launches.ended[late.launch_id].reason == "lease_expired"
+
+
+def test_renewal_does_not_revive_a_launch_that_waited_for_a_gpu(dialogue):
+    launch = order("true", at_most_once=True, resources="gpus:1")
+    dialogue.obey(ConnectResponse(heard_clock_ms=1000, launches=[launch]), 1000)
+    dialogue.obey(ConnectResponse(heard_clock_ms=60_000), 60_000)
+    assert dialogue.launches.ended[launch.launch_id].reason == "lease_expired"
+    assert not dialogue.launches.gpus.waiting
+
+
+def test_only_so_many_acknowledged_launches_are_remembered(dialogue):
+    launches = dialogue.launches
+    ids = [f"{number:x}" for number in range(REMEMBERED_LAUNCHES + 1)]
+    for launch_id in ids:
+        launches.kill(launch_id)
+    launches.acknowledge(ids)
+    for launch_id in ids[:2]:
+        launches.start(order("true", launch_id=launch_id), 0)
+    assert list(launches.live) == ids[:1]
+
+
+@pytest.mark.parametrize("length_ms", [500, 24_000, 600_000])
+@pytest.mark.parametrize("grace_seconds", [0, 5, 86_400])
+def test_kill_comes_before_the_end_and_after_two_chances_to_renew(length_ms, grace_seconds):
+    lease = Lease(0, length_ms)
+    assert length_ms / 2 < lease.signal_ms(grace_seconds) <= lease.sigkill_ms < length_ms
+
+
+async def test_launcher_starts_nothing_on_a_lease_that_is_over(tmp_path):
+    with claim(tmp_path, for_other_users=False) as work_dir:
+        link = LauncherLink(work_dir.launcher, stop_on_detach=True)
+        await link.attach()
+        link.send({"kind": "lease", "heard_ms": clock_ms() - 1000, "length_ms": 1000})
+        link.send(orders_for(work_dir).start(order("true", at_most_once=True)))
+        await link.close(wait_for_exit=True)
+        events = await link.attach()
+        await link.close(wait_for_exit=True)
+    assert [each.get("lease_expired") for each in events] == [True]
+    assert not any((tmp_path / "sandboxes").iterdir())
+
+
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP])
+async def test_launcher_ends_the_lease_without_its_agent(master, daemons, number):
+    master.terms.lease_seconds = 4
+    await daemons.start()
+    ordinary = master.launch(*SLEEPER)
+    leased = master.launch(
+        *STUBBORN, at_most_once=True, kill_signal="SIGUSR1", kill_grace_seconds=600
+    )
+    (ordinary_pid,), (leased_pid,) = await master.pids(ordinary), await master.pids(leased)
+    daemons.agent.send_signal(number)
+    await until(lambda: not is_alive(leased_pid), "the end of the lease")
+    if number == signal.SIGSTOP:
+        daemons.agent.resume()
+    else:
+        await daemons.start()
+    status = await master.ended(leased)
+    assert (status.state, status.reason) == (TaskState.LOST, "lease_expired")
+    assert (await master.read(leased)).stdout.endswith(b"warned\n")
+    assert is_alive(ordinary_pid)
+
+
+async def test_task_lives_while_the_master_hears_and_no_longer(master, tmp_path):
+    master.terms.lease_seconds, master.terms.report_seconds = 4, 600
+    async with agent_of(master, tmp_path):
+        launch_id = master.launch(*SLEEPER, at_most_once=True)
+        (pid,) = await master.pids(launch_id)
+        first_end_ms = master.heard_clock_ms + 4000
+        await until(lambda: master.heard_clock_ms > first_end_ms, "renewals")
+        assert is_alive(pid)
+        master.renews = False  # It still answers, with the time that it last heard.
+        assert (await master.ended(launch_id)).reason == "lease_expired"
+
+
+async def test_next_agent_takes_the_lease_over(master, daemons):
+    await daemons.start()
+    launch_id = master.launch(*SLEEPER, at_most_once=True)
+    await master.running(launch_id)
+    await daemons.stop(signal.SIGKILL)
+    assert (await daemons.start()).renew_lease
+    assert not master.outcome(launch_id)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs a parent-death signal")
+async def test_leased_task_dies_with_its_launcher(master, daemons):
+    await daemons.start()
+    (pid,) = await master.pids(master.launch(*SLEEPER, at_most_once=True))
+    launcher = daemons.launcher()
+    await daemons.stop(signal.SIGKILL)
+    launcher.kill()
+    await until(lambda: not is_alive(pid), "the task's end")

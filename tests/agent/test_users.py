@@ -1,0 +1,139 @@
+"""Whom tasks run as, and what they can reach."""
+
+import grp
+import os
+import pwd
+import stat
+import tempfile
+from pathlib import Path
+
+import pytest
+import pytest_asyncio
+
+from offerd.core.status import TaskState
+from offerd.errors import Invalid
+from offerd_agent.agent import run_agent
+from offerd_agent.config import AgentConfig
+from offerd_agent.users import TaskUsers
+from tests.agent.scripted import agent_of, serving, until
+
+pytestmark = [
+    pytest.mark.asyncio(loop_scope="module"),
+    pytest.mark.skipif(os.geteuid() != 0, reason="only root can change user"),
+]
+
+
+@pytest.fixture(scope="module")
+def public():
+    """Other users cannot enter pytest's own directories."""
+    with tempfile.TemporaryDirectory(dir="/tmp") as name:
+        Path(name).chmod(0o755)
+        yield Path(name)
+
+
+@pytest_asyncio.fixture(scope="module", loop_scope="module")
+async def master(public):
+    (public / "work").mkdir(mode=0o700)
+    async with serving() as master, agent_of(master, public / "work", task_user=""):
+        yield master
+
+
+@pytest.mark.parametrize(("mapped", "name"), [("", "nobody"), ("daemon", "daemon")])
+async def test_task_is_wholly_its_user(master, mapped, name):
+    user = pwd.getpwnam(name)
+    script = "echo $USER $HOME > mine; cat mine > /dev/stdout; cat /proc/self/status >&2"
+    status, output = await master.run("sh", "-c", script, user=mapped)
+    assert status.state is TaskState.FINISHED, output
+    assert output.stdout.decode() == f"{name} {user.pw_dir}\n"
+    rows = (line.split() for line in output.stderr.decode().splitlines())
+    seen = {key: values for key, *values in rows}
+    assert seen["Uid:"] == [str(user.pw_uid)] * 4
+    assert seen["Gid:"] == [str(user.pw_gid)] * 4
+    assert set(map(int, seen["Groups:"])) == set(os.getgrouplist(name, user.pw_gid))
+    assert int(*seen["CapPrm:"], 16) == 0
+
+
+async def test_supplementary_group_opens_a_working_directory(master, public, monkeypatch):
+    team = grp.getgrnam("staff").gr_gid
+    monkeypatch.setattr(os, "getgrouplist", lambda name, gid: [gid, team])
+    (public / "team").mkdir(mode=0o750)
+    os.chown(public / "team", 0, team)
+    status, _ = await master.run("ls", cwd=str(public / "team"), user="sys")
+    assert status.state is TaskState.FINISHED
+
+
+async def test_working_directory_is_entered_as_the_user(master, public):
+    inner = public / "closed" / "open"
+    inner.mkdir(parents=True)
+    inner.parent.chmod(0o700)
+    status, _ = await master.run("ls", cwd=str(inner))
+    assert status.message.endswith(f"{str(inner)!r} as nobody: Permission denied")
+    status, _ = await master.run("absent", env={"PATH": f"{inner}:/bin"})
+    assert status.exit_code == 127
+
+
+@pytest.mark.parametrize(
+    ("user", "words"),
+    [("root", "has id 0"), ("0", "has id 0"), ("no-such", "no Unix user 'no-such'")],
+)
+async def test_mapping_to_root_or_to_no_user_fails_the_task(master, user, words):
+    status, _ = await master.run("true", user=user)
+    assert (status.state, status.reason) == (TaskState.FAILED, "start_failed")
+    assert words in status.message
+
+
+async def test_task_reaches_nothing_of_the_agent_or_of_others(master, public):
+    other = master.launch("sh", "-c", "echo private | tee result", user="daemon")
+    await master.ended(other)
+    names = (
+        *("agent-id", "agent.lock", "launcher/journal", "launcher/socket", "sandboxes"),
+        *(f"output/{other}/stdout.0", f"sandboxes/{other}/result"),
+    )
+    paths = [str(public / "work" / name) for name in names]
+    assert all(map(os.path.exists, paths))
+    script = 'for p; do [ -r "$p" -o -w "$p" ] && echo "$p"; done; kill -0 $PPID || echo refused'
+    _, output = await master.run("sh", "-c", script, "sh", "/etc/passwd", *paths)
+    assert output.stdout == b"/etc/passwd\nrefused\n"
+    assert stat.S_IMODE((public / "work").stat().st_mode) == 0o711
+
+
+async def test_other_users_task_is_killed(master):
+    launch_id = master.launch("sleep", "600")
+    await master.running(launch_id)
+    master.kill(launch_id)
+    assert (await master.ended(launch_id)).state is TaskState.KILLED
+
+
+@pytest.mark.parametrize("name", ["daemon", "root"])
+async def test_flag_overrides_the_mapping(public, name):
+    async with serving() as master, agent_of(master, public / name, task_user=name):
+        _, output = await master.run("id", "-un", user="bin")
+    assert output.stdout.decode() == f"{name}\n"
+
+
+async def test_agent_that_is_not_root_runs_tasks_as_itself(monkeypatch):
+    monkeypatch.setattr(os, "geteuid", lambda: pwd.getpwnam("daemon").pw_uid)
+    assert TaskUsers("").choose("bin") is TaskUsers("daemon").choose("bin") is None
+    with pytest.raises(Invalid, match="needs an agent that runs as root"):
+        TaskUsers("root")
+    with pytest.raises(Invalid, match="did you mean 'nobody'"):
+        TaskUsers("nobdy")
+
+
+async def test_exposed_connection_file_is_refused_or_warned_of(public, caplog):
+    path, config = public / "connection.toml", AgentConfig(public / "exposed")
+    async with serving() as master:
+        master.connection.write(path)
+        path.chmod(0o644)
+        with pytest.raises(Invalid, match="chmod 600"):
+            await run_agent(config, path)
+        path.chmod(0o640)
+        async with agent_of(master, config.work_dir, path, task_user=""):
+            await until(lambda: "may be able to read the agent's token" in caplog.text)
+
+
+async def test_work_directory_that_tasks_could_change_is_refused(master, public):
+    (public / "loose").mkdir()
+    (public / "loose").chmod(0o777)
+    with pytest.raises(Invalid, match="chmod go-w"):
+        await run_agent(AgentConfig(public / "loose"), master.connection)
