@@ -1,0 +1,103 @@
+"""`offerd users`, `offerd audit` and `offerd agents remove`."""
+
+import json
+
+import pytest
+
+from offerd import Client, Connection, Invalid, NotFound, Unauthenticated
+from offerd.version import VERSION
+from tests.cli.shell import refusal, rows
+from tests.master.emulated import EmulatedAgent
+
+
+@pytest.fixture
+def users(running_cluster, tmp_path):
+    return lambda *words: running_cluster.cli("users", *words, cwd=tmp_path)
+
+
+def test_a_user_from_first_to_last(running_cluster, client, users, tmp_path):
+    assert "ada.toml" in users("add", "ada", "--role", "lab", "--unix-user", "ada").stderr
+    file = tmp_path / "ada.toml"
+    assert file.stat().st_mode & 0o777 == 0o600
+    first = Connection.read(file)
+    assert first.masters == client.connection.masters
+    assert "lab/ada" in [role.name for role in client.roles()]
+    row = {"NAME": "ada", "KIND": "user", "ROLES": "lab/ada", "UNIX-USER": "ada"}
+    assert row in rows(running_cluster, "users")
+    assert "is for operators" in refusal(users("--connection", file, "remove", "admin"))
+
+    assert "--out" in refusal(users("set", "ada", "--new-token"))
+    assert "would cover that of ada" in refusal(users("add", "lab"))
+    changes = ("--exact-role", "ci", "--unix-user", "", "--new-token", "--out", "new.toml")
+    changed = json.loads(users("set", "ada", *changes, "--json").stdout)
+    assert (changed["roles"], changed["unix_user"]) == (["ci"], None)
+    with Client(first) as old, pytest.raises(Unauthenticated):
+        old.cluster()
+    with Client(changed["file"]) as ada:
+        job = ada.submit(["true"], cpus=99)
+    assert "leaves 1 job and 0 frameworks" in users("remove", "ada").stderr
+    assert client.progress(job).pending == 1
+    actions = [row["ACTION"] for row in rows(running_cluster, "audit") if row["SUBJECT"] == "ada"]
+    assert actions == ["add principal", "set principal", "remove principal"]
+
+
+@pytest.mark.parametrize(
+    ("flags", "kind", "roles"),
+    [((), "user", ["x-user"]), (["--operator"], "operator", []), (["--agent"], "agent", [])],
+)
+def test_each_kind_gets_a_file_that_works(users, flags, kind, roles):
+    made = json.loads(users("add", f"x-{kind}", *flags, "--json").stdout)
+    with Client(made["file"]) as client:
+        assert (client.cluster().kind, list(client.cluster().roles)) == (kind, roles)
+
+
+def test_no_token_is_made_that_cannot_be_kept(client, users):
+    assert "cannot write" in refusal(users("add", "eve", "--out", "missing/eve.toml"))
+    assert "eve" not in [user.name for user in client.users()]
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "cause"),
+    [
+        ("admin", {}, "kept for"),
+        ("ada/x", {}, "no '/'"),
+        ("a b", {}, "not valid"),
+        ("r", {"unix_user": "root"}, "root"),
+        ("r", {"kind": "operater"}, "did you mean"),
+        ("r", {"kind": "agent", "roles": "lab"}, "take none"),
+    ],
+)
+def test_bad_users_are_refused(client, name, options, cause):
+    with pytest.raises(Invalid, match=cause):
+        client.add_user(name, **options)
+
+
+def test_the_masters_own_token_cannot_be_removed(client):
+    with pytest.raises(Invalid, match="master's own"):
+        client.remove_user("admin")
+    with pytest.raises(NotFound, match="did you mean 'admin'"):
+        client.remove_user("admni")
+
+
+def test_removing_an_agent_loses_its_tasks(running_cluster, client):
+    with EmulatedAgent(client.connection, "doomed", "widgets:1;cpus:1;mem:999") as agent:
+        job = client.submit(["true"], resources="widgets:1")
+        agent.next_launches()
+    removed = running_cluster.json("agents", "remove", "doomed")
+    assert removed == {"agent": "doomed", "lost_tasks": 1}
+    assert client.wait(job).lost == 1
+    assert [(row["NAME"], row["VERSION"]) for row in rows(running_cluster, "agents")] == [
+        ("a1", VERSION)
+    ]
+
+
+def test_run_can_ask_for_at_most_once(running_cluster, client):
+    with EmulatedAgent(client.connection, "once", "gadgets:1;cpus:1;mem:999") as agent:
+        job = running_cluster.json(
+            "run", "-d", "--at-most-once", "--resources", "gadgets:1", "true"
+        )
+        [launch] = agent.next_launches()
+        finished = {"state": "TASK_STATE_FINISHED"}
+        agent.send(updates=[{"launch_id": launch.launch_id, "status": finished}])
+        client.wait(job["id"])
+    assert launch.command.at_most_once

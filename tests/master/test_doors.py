@@ -1,0 +1,153 @@
+"""Every RPC and HTTP route, tried with every kind of token. The lists come from the code."""
+
+import pkgutil
+import urllib.error
+import urllib.request
+from importlib import import_module
+
+import grpc
+import pytest
+from grpc_health.v1 import health_pb2
+from grpc_reflection.v1alpha import reflection_pb2
+from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
+    ProtoReflectionDescriptorDatabase,
+)
+
+import offerd.v1
+from offerd import Client, rpc
+from offerd.master.http import make_app
+from tests.live import PATIENCE_SECONDS, Cluster
+
+OPEN = {"Health/Check", "GET /healthz", "HEAD /healthz", "GET /metrics", "HEAD /metrics"}
+ANY_TOKEN, PEOPLE, OPERATORS = {"operator", "user", "agent"}, {"operator", "user"}, {"operator"}
+ADMITTED = {
+    "AccessService/AddPrincipal": OPERATORS,
+    "AccessService/ListPrincipals": OPERATORS,
+    "AccessService/ReadAudit": OPERATORS,
+    "AccessService/RemovePrincipal": OPERATORS,
+    "AccessService/SetPrincipal": OPERATORS,
+    "AgentService/Connect": {"operator", "agent"},
+    "FrameworkService/Subscribe": PEOPLE,
+    "Health/List": OPERATORS,
+    "Health/Watch": OPERATORS,
+    "OperatorService/Drain": OPERATORS,
+    "OperatorService/Explain": PEOPLE,
+    "OperatorService/GetCluster": ANY_TOKEN,
+    "OperatorService/Kill": PEOPLE,
+    "OperatorService/ListAgents": PEOPLE,
+    "OperatorService/ListFrameworks": PEOPLE,
+    "OperatorService/ListPools": PEOPLE,
+    "OperatorService/ListRelations": PEOPLE,
+    "OperatorService/ListRoles": PEOPLE,
+    "OperatorService/ListTasks": PEOPLE,
+    "OperatorService/ReadLogs": PEOPLE,
+    "OperatorService/RemoveAgent": OPERATORS,
+    "OperatorService/SetRole": OPERATORS,
+    "OperatorService/SubmitJob": PEOPLE,
+    "OperatorService/Undrain": OPERATORS,
+    "OperatorService/Watch": PEOPLE,
+    "ServerReflection/ServerReflectionInfo": ANY_TOKEN,
+}
+
+OWN_PROTOS = [
+    import_module(f"offerd.v1.{each.name}")
+    for each in pkgutil.iter_modules(offerd.v1.__path__)
+    if each.name.endswith("_pb2")
+]
+SERVICES = [
+    service
+    for module in (*OWN_PROTOS, health_pb2, reflection_pb2)
+    for service in module.DESCRIPTOR.services_by_name.values()
+]
+METHODS = {
+    f"{service.name}/{method.name}": f"/{service.full_name}/{method.name}"
+    for service in SERVICES
+    for method in service.methods
+}
+ROUTES = [f"{each.method} {each.resource.canonical}" for each in make_app(None).router.routes()]
+
+
+class Doors:
+    def __init__(self, cluster):
+        self.connection = cluster.connection
+        self.tokens = {"none": None, "wrong": "guess", "operator": self.connection.token}
+        with Client(self.connection) as client:
+            for kind in ("user", "agent", "withdrawn"):
+                grant = client.add_user(kind, kind=kind.replace("withdrawn", "operator"))
+                self.tokens[kind] = grant.connection.token
+            client.remove_user("withdrawn")
+
+    def knock(self, door):
+        """What each token meets: "stranger", "forbidden" or "admitted"."""
+        call = self._call if door in METHODS else self._fetch
+        return {
+            kind: call(door, {"authorization": f"Bearer {token}"} if token else {})
+            for kind, token in self.tokens.items()
+        }
+
+    def _call(self, door, headers):
+        with rpc.open_channel(self.connection.masters[0], self.connection) as channel:
+            method = channel.stream_stream(METHODS[door])
+            try:
+                list(method(iter([b""]), metadata=[*headers.items()], timeout=PATIENCE_SECONDS))
+            except grpc.RpcError as error:
+                # The other three answer an empty request, which only an admitted caller hears.
+                return {
+                    "UNAUTHENTICATED": "stranger",
+                    "PERMISSION_DENIED": "forbidden",
+                    **dict.fromkeys(("INVALID_ARGUMENT", "NOT_FOUND", "UNIMPLEMENTED"), "admitted"),
+                }[error.code().name]
+        return "admitted"
+
+    def _fetch(self, door, headers):
+        method, path = door.split()
+        request = urllib.request.Request(self.connection.http + path, None, headers, method=method)
+        try:
+            urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request).close()
+        except urllib.error.HTTPError as error:
+            with error:
+                return {401: "stranger", 403: "forbidden"}[error.code]
+        return "admitted"
+
+
+@pytest.fixture(scope="module")
+def doors(tmp_path_factory):
+    cluster = Cluster(tmp_path_factory.mktemp("doors"))
+    try:
+        cluster.start_master()
+        yield Doors(cluster)
+    finally:
+        cluster.stop()
+
+
+def admitting(kinds):
+    strangers = dict.fromkeys(("none", "wrong", "withdrawn"), "stranger")
+    return strangers | {kind: "admitted" if kind in kinds else "forbidden" for kind in ANY_TOKEN}
+
+
+def test_the_table_has_every_door_and_no_other(doors):
+    assert {*METHODS, *ROUTES} == OPEN | set(ADMITTED)
+
+
+def test_the_master_serves_no_service_that_is_not_tried(doors):
+    class Credentials(grpc.StreamStreamClientInterceptor):
+        def intercept_stream_stream(self, continuation, details, requests):
+            metadata = rpc.credentials(doors.connection)
+            return continuation(details._replace(metadata=metadata), requests)
+
+    with rpc.open_channel(doors.connection.masters[0], doors.connection) as channel:
+        database = ProtoReflectionDescriptorDatabase(grpc.intercept_channel(channel, Credentials()))
+        assert set(database.get_services()) == {service.full_name for service in SERVICES}
+
+
+@pytest.mark.parametrize("door", [*METHODS, *ROUTES])
+def test_a_door_admits_those_in_the_table(doors, door):
+    everyone = dict.fromkeys(doors.tokens, "admitted")
+    assert doors.knock(door) == (everyone if door in OPEN else admitting(ADMITTED[door]))
+
+
+def test_metrics_can_be_closed(cluster):
+    cluster.start_master("metrics.token = true")
+    doors = Doors(cluster)
+    assert doors.knock("GET /metrics") == doors.knock("HEAD /metrics") == admitting(PEOPLE)
+    assert set(doors.knock("GET /healthz").values()) == {"admitted"}
