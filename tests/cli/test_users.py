@@ -7,7 +7,7 @@ import pytest
 from offerd import Client, Connection, Invalid, NotFound, Unauthenticated
 from offerd.version import VERSION
 from tests.cli.shell import refusal, rows
-from tests.master.emulated import EmulatedAgent
+from tests.master.emulated import EmulatedAgent, await_absence
 
 
 @pytest.fixture
@@ -83,6 +83,7 @@ def test_removing_an_agent_loses_its_tasks(running_cluster, client):
     with EmulatedAgent(client.connection, "doomed", "widgets:1;cpus:1;mem:999") as agent:
         job = client.submit(["true"], resources="widgets:1")
         agent.next_launches()
+    await_absence(client, "doomed")
     removed = running_cluster.json("agents", "remove", "doomed")
     assert removed == {"agent": "doomed", "lost_tasks": 1}
     assert client.wait(job).lost == 1

@@ -8,6 +8,7 @@ from offerd.core.resources import parse_resources
 from offerd.v1 import agent_pb2, framework_pb2
 from offerd.v1.agent_pb2_grpc import AgentServiceStub
 from offerd.v1.framework_pb2_grpc import FrameworkServiceStub
+from tests.live import wait_until
 
 
 class EmulatedAgent:
@@ -46,6 +47,11 @@ class EmulatedAgent:
 
     def next_launches(self):
         return next(list(message.launches) for message in self.stream if message.launches)
+
+
+def await_absence(client, *names):
+    """The master learns of a closed stream a moment later."""
+    wait_until(lambda: all(a.state != "active" for a in client.agents() if a.name in names))
 
 
 @contextmanager

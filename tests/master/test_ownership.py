@@ -12,7 +12,7 @@ from offerd.connection import Connection
 from offerd.core.status import Status
 from offerd.master.access.records import hash_secret
 from tests.live import wait_until
-from tests.master.emulated import EmulatedAgent
+from tests.master.emulated import EmulatedAgent, await_absence
 from tests.sdk.support import FOREVER, SMALL
 
 
@@ -105,6 +105,7 @@ def test_nobody_poses_as_another_agent(running_cluster, client):
             wait_until(lambda: any(a.name == "south" and a.load for a in client.agents()))
         real.send(updates=ended(TaskState.FAILED))
         assert client.wait(job).failed == 1
+    await_absence(client, "north", "south")
     assert [client.remove_agent(name) for name in ("north", "south")] == [0, 0]
 
 
@@ -177,6 +178,7 @@ def test_changes_of_policy_are_audited_and_outlive_the_master(cluster):
             with EmulatedAgent(cluster.connection, "a1"):
                 olga.drain("a1", "new disk")
                 olga.undrain("a1")
+            await_absence(olga, "a1")
             olga.remove_agent("a1")
         gone = olga.connection
         admin.remove_user("olga")

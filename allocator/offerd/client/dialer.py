@@ -25,9 +25,11 @@ _T = TypeVar("_T")
 
 
 class Stub(OperatorServiceStub, AccessServiceStub):
+    """The methods of both services."""
+
     def __init__(self, channel: grpc.Channel) -> None:
-        OperatorServiceStub.__init__(self, channel)
-        AccessServiceStub.__init__(self, channel)
+        for service in (OperatorServiceStub, AccessServiceStub):
+            vars(self).update(vars(service(channel)))
 
 
 class Link(NamedTuple):
