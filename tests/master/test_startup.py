@@ -26,7 +26,7 @@ def test_sigterm_is_a_clean_stop_and_every_log_line_is_json(cluster):
     master.terminate()
     assert master.wait() == 0
     lines = [json.loads(line) for line in cluster.log("master").splitlines()]
-    assert [line["message"] for line in lines] == ["master serving", "master stopped"]
+    assert [line["message"] for line in lines] == ["leading", "master serving", "master stopped"]
     assert cluster.connection.token not in cluster.log("master")
     for secret in (cluster.connection_file, cluster.connection_file.with_name("state.db")):
         assert stat.S_IMODE(secret.stat().st_mode) == 0o600
