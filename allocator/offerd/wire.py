@@ -1,15 +1,19 @@
 """The values that master, agent and clients all exchange, to and from protobuf."""
 
 from collections.abc import Iterable
+from dataclasses import asdict
 from functools import lru_cache
+from typing import Any
+
+from google.protobuf.message import Message
 
 from offerd.core.command import DEFAULT_GRACE_SECONDS, DEFAULT_KILL_SIGNAL, Command
 from offerd.core.constraints import parse_constraints
 from offerd.core.durations import parse_duration
 from offerd.core.names import DEFAULT_ROLE
 from offerd.core.resources import MILLI, Entry, Ranges, Resources, to_milli
-from offerd.core.rules import Rules
-from offerd.core.status import Status, TaskState
+from offerd.core.rules import Profile, Rules
+from offerd.core.status import Status, TaskState, Usage
 from offerd.errors import Invalid
 from offerd.v1 import resources_pb2, rules_pb2, task_pb2
 
@@ -89,6 +93,8 @@ def encode_rules(rules: Rules) -> rules_pb2.Rules:
         scorer=rules.scorer,
         gang=rules.gang,
         time_limit_seconds=rules.time_limit_ms and rules.time_limit_ms / 1000,
+        revocable=rules.revocable,
+        profile=rules_pb2.Profile(**asdict(rules.profile)) if rules.profile else None,
     )
 
 
@@ -103,6 +109,8 @@ def decode_rules(message: rules_pb2.Rules) -> Rules:
         scorer=message.scorer,
         gang=message.gang,
         time_limit_ms=parse_duration(message.time_limit_seconds) if has_limit else None,
+        revocable=message.revocable,
+        profile=Profile(**given_fields(message.profile)) if message.HasField("profile") else None,
     )
 
 
@@ -120,3 +128,16 @@ def decode_status(message: task_pb2.TaskStatus) -> Status:
         raise Invalid(f"{message.state} is not a known task state")
     exit_code = message.exit_code if message.HasField("exit_code") else None
     return Status(_STATES[message.state], exit_code, message.reason[:200], message.message[:4000])
+
+
+def encode_usage(usage: Usage | None) -> task_pb2.Usage | None:
+    return task_pb2.Usage(**asdict(usage)) if usage else None
+
+
+def decode_usage(message: task_pb2.Usage) -> Usage | None:
+    figures = given_fields(message)
+    return Usage(**figures) if figures and all(0 <= x < 1e18 for x in figures.values()) else None
+
+
+def given_fields(message: Message) -> dict[str, Any]:
+    return {field.name: value for field, value in message.ListFields()}

@@ -36,10 +36,7 @@ def lasting_books(state):
     return {
         "agents": {agent.info.id: (agent.info, set(agent.tasks)) for agent in state.agents},
         "frameworks": {each.info.id: (each.info, set(each.tasks)) for each in frameworks},
-        "requests": {
-            request.id: _values(request) | {"offered": 0, "waiting_since_ms": 0}
-            for request in requests
-        },
+        "requests": {request.id: _lasting(state, request) for request in requests},
         "tasks": {task.id: _values(task) for task in state.tasks.values()},
         "jobs": {job.id: deepcopy(_values(job)) for job in state.jobs.values()},
         "history": (set(state.past_tasks), set(state.past_jobs)),
@@ -58,3 +55,10 @@ def all_books(state):
 
 def _values(record):
     return {field.name: getattr(record, field.name) for field in fields(record)}
+
+
+def _lasting(state, request):
+    values = _values(request) | {"offered": 0, "waiting_since_ms": 0, "rebalanced_ms": 0}
+    if state.frameworks[request.framework_id].info.runs_jobs:  # It is rebuilt from its job.
+        values |= {"total": request.total - request.launched, "launched": 0}
+    return values

@@ -9,33 +9,45 @@ from offerd.v1 import operator_pb2 as pb
 TRANSCRIPT_BYTES = 64 * 2**20
 
 
+_Run = tuple[str, int]  # A task's id, and an attempt.
+
+
 class Bookmark:
-    """How far each task's output was read. A new stream starts every task from its beginning."""
+    """How far each run's output was read. A new stream starts every run from its beginning."""
 
     def __init__(self) -> None:
-        self._read_bytes: Counter[tuple[str, str]] = Counter()
-        self._ended: set[str] = set()
+        self._read_bytes: Counter[tuple[_Run, str]] = Counter()
+        self._ended: set[_Run] = set()
 
     def skip_read(self, stream: Iterable[pb.ReadLogsResponse]) -> Iterator[views.Output]:
-        offsets: Counter[tuple[str, str]] = Counter()
+        offsets: Counter[tuple[_Run, str]] = Counter()
 
-        def unread(key: tuple[str, str], data: bytes, last: bool) -> bytes:
-            fresh = data[self._read_bytes[key] - offsets[key] :]
-            offsets[key] += len(data)
-            self._read_bytes[key] += len(fresh)
-            if last:
+        def unread(piece: pb.ReadLogsResponse, name: str, dropped: int) -> tuple[bytes, bytes]:
+            """The fresh bytes, and a word about any that were dropped before they were read."""
+            key, data = ((piece.task_id, piece.attempt), name), getattr(piece, name)
+            start, seen = offsets[key] + dropped, self._read_bytes[key]
+            offsets[key] = start + len(data)
+            self._read_bytes[key] = max(seen, offsets[key])
+            if piece.last:
                 del offsets[key], self._read_bytes[key]
-            return fresh
+            return data[max(seen - start, 0) :], _gap(start - seen, name)
 
         for piece in stream:
-            if piece.task_id in self._ended:
+            if (run := (piece.task_id, piece.attempt)) in self._ended:
                 continue
-            stdout = unread((piece.task_id, "stdout"), piece.stdout, piece.last)
-            stderr = unread((piece.task_id, "stderr"), piece.stderr, piece.last)
+            stdout, first_gap = unread(piece, "stdout", piece.stdout_dropped)
+            stderr, second_gap = unread(piece, "stderr", piece.stderr_dropped)
+            stderr = first_gap + second_gap + stderr
             if piece.last:
-                self._ended.add(piece.task_id)
+                self._ended.add(run)
             if stdout or stderr or piece.last or piece.error:
                 yield views.Output(piece.task_id, stdout, stderr, piece.last, piece.error)
+
+
+def _gap(missed_bytes: int, name: str) -> bytes:
+    cause = "it outgrew the agent's --max-output, or the disk was full"
+    note = f"offerd: {missed_bytes:,} bytes of {name} were dropped: {cause}\n"
+    return note.encode() if missed_bytes > 0 else b""
 
 
 def transcribe(

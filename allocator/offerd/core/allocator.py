@@ -86,7 +86,8 @@ class Allocator:
                 outgoing.append(offer)
             elif offer.id in state.offers:  # Or it went with the first offer of its gang.
                 jobs.take_offer(state, offer)
-        if outgoing:
+        # A firm launch of a runner's may have taken back a loan that was not even sent.
+        if outgoing := [offer for offer in outgoing if offer.id in state.offers]:
             state.emit(SendOffers(outgoing))
         effects, state.effects = state.effects, []
         return effects
@@ -102,5 +103,5 @@ class Allocator:
     def _run_job_runners(self) -> None:
         if self.state.runner_inbox:
             ended, self.state.runner_inbox = self.state.runner_inbox, []
-            for task in ended:
-                jobs.count_outcome(self.state, task)
+            for together in ended:
+                jobs.count_outcomes(self.state, together)

@@ -1,16 +1,16 @@
 """What can happen to the core."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from offerd.core.books.records import AgentInfo, FrameworkInfo, Job
 from offerd.core.command import Command
 from offerd.core.constraints import OfferConstraints
-from offerd.core.gate.load import Contention, Summary
+from offerd.core.gate.load import Contention, History, Summary
 from offerd.core.resources import EMPTY, Resources
 from offerd.core.rules import NO_RULES, Rules
 from offerd.core.settings import RoleSettings
-from offerd.core.status import Status
+from offerd.core.status import Status, Usage
 
 DEFAULT_REFUSE_MS = 5000
 
@@ -49,6 +49,7 @@ class LoadReported:
     summaries: Mapping[str, Summary]  # By resource. One that is absent stays as it was.
     contention: Contention | None = None
     busy_gpus: int = 0
+    histories: Mapping[str, History] = field(default_factory=dict)  # By resource, for lending.
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,6 +57,7 @@ class LaunchUpdated:
     agent_id: str
     launch_id: str
     status: Status
+    usage: Usage | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -153,6 +155,7 @@ class JobSubmitted:
 @dataclass(frozen=True, slots=True)
 class JobKilled:
     job_id: str
+    index: int | None = None  # Of one task that has been launched. None: all.
 
 
 @dataclass(frozen=True, slots=True)

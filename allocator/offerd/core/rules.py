@@ -14,6 +14,19 @@ MAX_GANG = 2048  # Every member is told of all its peers, in one environment var
 
 
 @dataclass(frozen=True, slots=True)
+class Profile:
+    """How one task presses on its neighbours."""
+
+    ipc: float = 1.0  # Instructions per cycle.
+    mem_read: float = 0.0  # GB/s.
+    mem_write: float = 0.0
+
+    def __post_init__(self) -> None:
+        if not all(0 <= each <= 1e6 for each in (self.ipc, self.mem_read, self.mem_write)):
+            raise Invalid("a profile's ipc, mem_read and mem_write must be from 0 to a million")
+
+
+@dataclass(frozen=True, slots=True)
 class Rules:
     require: tuple[Constraint, ...] = ()
     prefer: tuple[Constraint, ...] = ()
@@ -23,6 +36,8 @@ class Rules:
     scorer: str = ""  # Empty: the cluster's.
     gang: int = 0  # Tasks start in groups of this many, or not at all. Zero: one by one.
     time_limit_ms: int | None = None  # None: the role's default.
+    revocable: bool = False  # The tasks run on lent room, and may be evicted.
+    profile: Profile | None = None
 
     def __post_init__(self) -> None:
         if len(self.max_per) + len(self.spread) > MAX_CONSTRAINTS:

@@ -3,7 +3,7 @@
 from collections import Counter
 from typing import Annotated, Literal, Self
 
-from pydantic import AfterValidator, Field, model_validator
+from pydantic import AfterValidator, Field, ValidationInfo, field_validator, model_validator
 
 from offerd.core.durations import DAY_MS
 from offerd.core.fields import (
@@ -52,6 +52,30 @@ class GateSettings(Model):
         return {"cpus": self.cpus, "mem": self.mem}
 
 
+class LendingSettings(Model):
+    """The gate's defaults would leave lent hosts overloaded, so these are far stricter."""
+
+    cpus: Budget = Budget(risk=0.01)
+    mem: Budget = Budget(risk=0.001)
+    window_ms: Period = Field(default=DAY_MS, alias="window")
+    max_ratio: float = Field(default=4, ge=1, le=1000)  # Of all bookings to what an agent has.
+    grace_ms: Duration = Field(default=10_000, alias="grace")  # The most that an eviction gives.
+    cpu_pressure_ms: Period = Field(default=15_000, alias="cpu_pressure")
+
+    @field_validator("cpus", "mem")
+    @classmethod
+    def _keep_strict_risk(cls, budget: Budget, field: ValidationInfo) -> Budget:
+        """Naming only a threshold must not bring in the gate's loose risk."""
+        if "risk" in budget.model_fields_set:
+            return budget
+        strict: Budget = cls.model_fields[field.field_name or ""].default
+        return strict.model_copy(update={"threshold": budget.threshold})
+
+    @property
+    def budgets(self) -> dict[str, Budget]:
+        return {"cpus": self.cpus, "mem": self.mem}
+
+
 class TrackerSettings(Model):
     relations: int = Field(default=50, ge=1)
     expire_after_ms: Period = Field(default=3_600_000, alias="expire_after")
@@ -74,6 +98,7 @@ class ChildDefaults(Model):
     limit: Amounts = Field(default={})
     time_limit_ms: Period | None = Field(default=None, alias="time_limit")
     max_time_limit_ms: Period | None = Field(default=None, alias="max_time_limit")
+    borrow: bool | None = None  # Whether work beyond its limit runs as revocable. None: no.
 
 
 class RoleSettings(ChildDefaults):
@@ -115,6 +140,7 @@ class Settings(Model):
     keep_for_ms: Period = Field(default=7 * DAY_MS, alias="keep_for")
     limits: Limits = Limits()
     gate: GateSettings = GateSettings()
+    lending: LendingSettings = LendingSettings()
     tracker: TrackerSettings = TrackerSettings()
     roles: tuple[RoleSettings, ...] = Field(default=(), alias="role")
     pools: tuple[PoolSettings, ...] = Field(default=(), alias="pool")

@@ -138,6 +138,12 @@ class Sorter(Generic[Client]):
     def dominant_share(self, node: Node[Client]) -> float:
         return self._share(node.held, 1)
 
+    def is_behind(self, node: Node[Client], rival: Node[Client]) -> bool:
+        """Whether `node` has no larger a weighted share, where the two part in the tree."""
+        paths = zip(_path(node), _path(rival), strict=False)
+        own, other = next((pair for pair in paths if pair[0] is not pair[1]), (node, node))
+        return self._key(own)[0] <= self._key(other)[0]
+
     def turns(self, done: Counter[Node[Client]]) -> Iterator[Client]:
         """Yield the first client in DRF order, again and again, until every one is `done`.
 
@@ -224,6 +230,10 @@ class Sorter(Generic[Client]):
             if name in totals and (share := milli / (totals[name] * weight)) > largest:
                 largest = share
         return largest
+
+
+def _path(node: Node[Client]) -> list[Node[Client]]:
+    return [*_path(node.parent), node] if node.parent else []
 
 
 def _subtract(held: dict[str, int], amounts: Quantities) -> None:

@@ -1,7 +1,7 @@
 """All that the core knows."""
 
 from collections import Counter, OrderedDict
-from collections.abc import Container, Hashable
+from collections.abc import Container, Hashable, Sequence
 from random import Random
 from typing import Any, NamedTuple
 
@@ -15,6 +15,7 @@ from offerd.core.books.table import AgentTable
 from offerd.core.deadlines import Deadlines, PacedDeadlines
 from offerd.core.effects import Effect
 from offerd.core.gate.gate import Gate
+from offerd.core.lending.lender import Lender
 from offerd.core.policy.quota import Quota
 from offerd.core.policy.roles import Roles
 from offerd.core.resources import Resources
@@ -46,6 +47,9 @@ class State:
         self.frameworks: dict[str, Framework] = {}
         self.sorter: Sorter[Seat] = Sorter(settings.exclude_from_shares)
         self.sorter.add_total(self.agents.pools.totals)
+        self.lender = Lender(settings, self.agents)
+        self.loan_sorter: Sorter[Seat] = Sorter(settings.exclude_from_shares)
+        self.sorters = self.sorter, self.loan_sorter
         self.quota = Quota(Roles(), self.agents)
         self.holds = NO_HOLDS
         self.filters = Filters()
@@ -66,7 +70,8 @@ class State:
         self.open_jobs: Counter[str] = Counter()  # By principal.
         self.queued_tasks: Counter[str] = Counter()  # Of jobs, by principal.
         self.job_tasks: dict[str, dict[int, Task]] = {}  # By job, then by index.
-        self.runner_inbox: list[Task] = []  # Ended tasks that the job runners have yet to see.
+        self.requeued: dict[str, dict[int, Task]] = {}  # Likewise, in the order of their ends.
+        self.runner_inbox: list[Sequence[Task]] = []  # Ended tasks and gangs, for the job runners.
 
         # What the next round must look at. Dicts serve as sets with a repeatable order.
         self.gained: dict[Agent, None] = {}  # More may be offered here than at the last round.
@@ -78,6 +83,7 @@ class State:
         self.waiting_seats: dict[Seat, None] = {}  # Connected, with a request to place.
         self.demand_changed = False
         self.stuck: dict[Request, Failure] = {}  # What fitted nowhere at the last round.
+        self.stuck_loans: set[Hashable] = set()
 
         limits = settings.tracker.relations, settings.tracker.expire_after_ms
         self.offered: Tracker[Framework, Agent] = Tracker(*limits)
@@ -85,6 +91,7 @@ class State:
 
         self.offer_outcomes: Counter[str] = Counter()
         self.rejections: Counter[str] = Counter()  # By predicate.
+        self.evictions: Counter[str] = Counter()  # By who decided: "master" or "agent".
         self.task_counts: Counter[TaskState] = Counter()  # Live ones now; ended ones ever.
 
     @property
@@ -121,12 +128,18 @@ class State:
             )
         return framework.seats[role]
 
-    def set_aside(self, agent: Agent, role: str, resources: Resources) -> None:
+    def set_aside(self, agent: Agent, role: str, resources: Resources, lent: bool = False) -> None:
+        if lent:
+            self.agents.lend(agent, resources, +1)
+            return
         self.agents.set_aside(agent, resources)
         if self.quota.roles.has_quota:
             self.quota.charge(role, resources, +1)
 
-    def give_back(self, agent: Agent, role: str, resources: Resources) -> None:
+    def give_back(self, agent: Agent, role: str, resources: Resources, lent: bool = False) -> None:
+        if lent:
+            self.agents.lend(agent, resources, -1)
+            return
         self.agents.give_back(agent, resources)
         if self.quota.roles.has_quota:
             self.quota.charge(role, resources, -1)
@@ -134,7 +147,7 @@ class State:
     def update_interest(self, seat: Seat) -> None:
         """Call after any change to whether a seat wants offers."""
         wants = seat.wants_offers
-        self.sorter.set_active(seat.node, wants)
+        seat.sorter.set_active(seat.node, wants)
         if wants and seat.waiting:
             self.waiting_seats[seat] = None
         else:

@@ -42,6 +42,8 @@ class Reason(StrEnum):
     KILLED = "killed"
     TIME_LIMIT = "time_limit"
     GANG_FAILED = "gang_failed"
+    EVICTED = "evicted"
+    OUT_OF_MEMORY = "out_of_memory"
     AGENT_UNREACHABLE = "agent_unreachable"
     LEASE_EXPIRED = "lease_expired"
     AGENT_LOST = "agent_lost"
@@ -55,3 +57,21 @@ class Status:
     exit_code: int | None = None
     reason: str = ""
     message: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class Usage:
+    """What a task really used, over its whole life."""
+
+    cpu_seconds: float = 0
+    mem_seconds: float = 0  # MiB, times seconds.
+    peak_cpus: float = 0
+    peak_mem: float = 0
+
+    def __add__(self, other: "Usage") -> "Usage":
+        return Usage(
+            self.cpu_seconds + other.cpu_seconds,
+            self.mem_seconds + other.mem_seconds,
+            max(self.peak_cpus, other.peak_cpus),
+            max(self.peak_mem, other.peak_mem),
+        )

@@ -5,15 +5,17 @@ from collections.abc import Iterable
 
 from offerd.core.books.parties import Agent, Framework, Seat
 from offerd.core.books.table import Columns, own_part
+from offerd.core.handlers.offers import may_overflow
 from offerd.core.names import lineage
 from offerd.core.policy.quota import Quota
-from offerd.core.resources import Quantities, Resources
+from offerd.core.resources import EMPTY, Quantities, Resources
 from offerd.core.state import State
 from offerd.core.status import LIVE
 
 
 def validate(state: State) -> None:
     state.sorter.validate()
+    state.loan_sorter.validate()
     totals = _sum(agent.info.resources for agent in state.agents) + Counter(
         state.agents.pools.totals
     )
@@ -29,6 +31,7 @@ def validate(state: State) -> None:
         assert dict(state.offers) == {k: v for each in owners for k, v in each.offers.items()}
     for agent in state.agents:
         _validate_agent(state, agent)
+        _validate_loans(state, agent)
     for framework in state.frameworks.values():
         _validate_framework(state, framework)
     _validate_tasks(state)
@@ -38,12 +41,12 @@ def validate(state: State) -> None:
 def _validate_agent(state: State, agent: Agent) -> None:
     table, total = state.agents, agent.info.resources
     unused = total
-    for task in agent.tasks.values():
+    for task in agent.firm_tasks:
         unused -= own_part(
             agent, task.resources
         )  # Raises on an overbooking, even of a single port.
     free = unused
-    for offer in agent.offers.values():
+    for offer in agent.firm_offers:
         free -= own_part(agent, offer.resources)
     assert agent.free == free, f"{agent} has {agent.free} free, but the books leave {free}"
     assert _row(table.total, agent) == total.counts
@@ -59,6 +62,18 @@ def _validate_agent(state: State, agent: Agent) -> None:
     assert all(agent in seat.yielded for seat in agent.turns)
 
 
+def _validate_loans(state: State, agent: Agent) -> None:
+    assert agent.loans == {key: task for key, task in agent.tasks.items() if task.revocable}
+    lent = [task.resources for task in agent.loans.values()]
+    lent += [offer.resources for offer in agent.offers.values() if offer.seat.borrows]
+    assert agent.lent == sum(lent, EMPTY)
+    assert Counter(agent.lent.counts) == sum((Counter(each.counts) for each in lent), Counter())
+    assert _row(state.agents.lent, agent) == agent.lent.counts
+    assert agent.evicting == sum(task.evicted for task in agent.loans.values())
+    assert all(task.id in agent.tasks for task in agent.deferred)
+    assert agent.evicting or not agent.deferred
+
+
 def _validate_framework(state: State, framework: Framework) -> None:
     assert framework.seats.keys() == set(framework.info.roles)
     assert (framework in state.absent_frameworks) != framework.connected
@@ -67,19 +82,27 @@ def _validate_framework(state: State, framework: Framework) -> None:
         held = [offer for offer in framework.offers.values() if offer.request is request]
         assert request.offered == sum(offer.task_count for offer in held)
         assert request.unplaced >= 0 or not held
-    for seat in framework.seats.values():
+    for seat in framework.all_seats:
         _validate_seat(state, seat)
 
 
 def _validate_seat(state: State, seat: Seat) -> None:
     framework = seat.framework
     tasks = [task for task in framework.tasks.values() if not task.status.state.terminal]
-    held = [task.resources for task in tasks if task.role == seat.role]
+    held = [task.resources for task in tasks if framework.seat_of(task) is seat]
     held += [offer.resources for offer in framework.offers.values() if offer.seat is seat]
     assert seat.node.held == _sum(held), f"the sorter is wrong about {seat}"
     assert (seat.node.key is not None) == seat.wants_offers
     requests = [each for each in framework.requests.values() if each.role == seat.role]
-    assert set(seat.waiting) == {request for request in requests if request.unplaced > 0}
+    assert set(seat.waiting) == {
+        each
+        for each in requests
+        if each.unplaced > 0
+        and (
+            each.rules.revocable == seat.borrows
+            or (seat.borrows and may_overflow(state, framework, each))
+        )
+    }
     assert (seat in state.waiting_seats) == (seat.wants_offers and bool(seat.waiting))
     assert all(seat in agent.filters for agent in seat.filtered)
     assert all(seat in agent.turns for agent in seat.yielded)
@@ -96,7 +119,10 @@ def _validate_tasks(state: State) -> None:
         if framework and not task.acknowledged:
             assert framework.tasks[task.name] is task
     for job in state.jobs.values():
-        assert job.live == sum(task.id in live for task in state.job_tasks[job.id].values())
+        own = state.job_tasks[job.id].values()
+        assert job.live == sum(task.id in live or task.gang_id in state.gangs for task in own)
+        assert state.requeued[job.id] == {task.index: task for task in own if task.requeued}
+        assert job.requeued == len(state.requeued[job.id])
         assert (job.id in state.past_jobs) == (not job.pending and not job.live)
     open_jobs = [job for job in state.jobs.values() if job.ended_ms is None]
     assert +state.open_jobs == Counter(job.principal for job in open_jobs)

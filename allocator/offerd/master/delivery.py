@@ -33,8 +33,9 @@ class Delivery:
                 self._update(effect)
             case effects.Confirm(agent_id, launch_id):
                 self._agents.draft(agent_id).acknowledged_launch_ids.append(launch_id)
-            case effects.Kill(agent_id, launch_id):
-                self._agents.draft(agent_id).kills.add(launch_id=launch_id)
+            case effects.Kill(agent_id, launch_id, grace_ms):
+                kills = self._agents.draft(agent_id).kills
+                kills.add(launch_id=launch_id, most_grace_seconds=grace_ms and grace_ms / 1000)
             case effects.Rescind(framework_id, offer_id, reason):
                 rescind = framework_pb2.Rescind(offer_id=offer_id, reason=reason)
                 self._frameworks.draft(framework_id).events.add(rescind=rescind)
@@ -56,6 +57,7 @@ class Delivery:
             expires_in_seconds=lifetime_seconds,
             gang_id=offer.gang[0].id if offer.gang else "",
             gang_offers=len(offer.gang),
+            revocable=offer.seat.borrows,
         )
         draft = self._frameworks.draft(offer.seat.framework.info.id, message.ByteSize())
         draft.events.add(offer=message)
@@ -74,6 +76,7 @@ class Delivery:
             resources=wire.encode_resources(task.resources),
             command=command,
             principal=task.principal,
+            revocable=task.revocable,
             unix_user=owner.unix_user if owner else "",
         )
         launch.command.env.update(effect.env)
@@ -90,3 +93,6 @@ class Delivery:
                 task.id,
             )
             update.resources.extend(wire.encode_resources(task.resources))
+            update.revocable = task.revocable
+            if usage := wire.encode_usage(task.usage):
+                update.usage.CopyFrom(usage)

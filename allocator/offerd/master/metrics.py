@@ -9,7 +9,7 @@ from prometheus_client.registry import Collector
 
 from offerd.core.gate.load import GATED
 from offerd.core.handlers.offers import Outcome
-from offerd.core.placement.predicates import PREDICATES
+from offerd.core.placement.predicates import PREDICATE_NAMES
 from offerd.core.resources import MILLI
 from offerd.core.state import State
 from offerd.core.status import LIVE, TaskState
@@ -50,6 +50,7 @@ class Metrics(Collector):
         yield from _resources(state)
         yield from _promises(state)
         yield from _activity(state)
+        yield from _lending(state)
         if len(state.agents) <= self._settings.max_agents:
             yield from _agents(state)
 
@@ -83,6 +84,7 @@ def _frameworks(state: State) -> Iterator[Metric]:
 
 def _resources(state: State) -> Iterator[Metric]:
     table = state.agents
+    state.lender.catch_up()
     total, unused, free = (
         {name: columns.of(name).sum() / MILLI for name in table.total}
         for columns in (table.total, table.unused, table.free)
@@ -90,13 +92,18 @@ def _resources(state: State) -> Iterator[Metric]:
     used: dict[str, float] = {}
     for agent in table:
         for name, measurement in agent.load.items():
-            if measurement.fresh:
-                used[name] = used.get(name, 0) + measurement.summary.mean
+            if measurement.fresh and (summary := measurement.summary):
+                used[name] = used.get(name, 0) + summary.mean + sum(summary.by_loan.values())
     kinds: dict[str, Mapping[str, float]] = {
         "total": total,
         "offered": {name: round(unused[name] - free[name], 3) for name in total},
         "allocated": {name: round(total[name] - unused[name], 3) for name in total},
         "used": used,
+        "lent": {name: table.lent.of(name).sum() / MILLI for name in total},
+        "lendable": {
+            name: state.lender.all_lendable(name).clip(0)[table.in_service].sum() / MILLI
+            for name in total
+        },
     }
     yield _gauge(
         "resources",
@@ -161,7 +168,30 @@ def _activity(state: State) -> Iterator[Metric]:
         "rejections",
         "Agents that placement passed over, by the first predicate that rejected them.",
         "predicate",
-        ((each.name, state.rejections[each.name]) for each in PREDICATES),
+        ((name, state.rejections[name]) for name in PREDICATE_NAMES),
+    )
+
+
+def _lending(state: State) -> Iterator[Metric]:
+    lender = state.lender
+    evictions = ((each, state.evictions[each]) for each in ("master", "agent"))
+    yield _counter("evictions", "Revocable tasks evicted, by who decided.", "by", evictions)
+    for name, description, seconds in (
+        ("watched", "Time that agents held loans, and had statistics.", lender.watched_seconds),
+        (
+            "predicted_overload",
+            "Of that, the time foreseen above the threshold.",
+            lender.predicted_seconds,
+        ),
+        ("observed_overload", "Of that, the time really above it.", lender.overloaded_seconds),
+    ):
+        counts = ((each, seconds[each]) for each in GATED)
+        yield _counter(f"lending_{name}_seconds", description, "resource", counts)
+    yield _gauge(
+        "lending_risk_budget",
+        "The part of the time for which a lending agent may be above the threshold.",
+        ["resource"],
+        (([name], budget.risk) for name, budget in lender.budgets.items()),
     )
 
 
@@ -196,7 +226,9 @@ def _gauge(name: str, description: str, labels: list[str], samples: Samples) -> 
     return family
 
 
-def _counter(name: str, description: str, label: str, counts: Iterable[tuple[str, int]]) -> Metric:
+def _counter(
+    name: str, description: str, label: str, counts: Iterable[tuple[str, float]]
+) -> Metric:
     family = CounterMetricFamily(f"offerd_{name}", description, labels=[label])
     for value, count in counts:
         family.add_metric([value], count)

@@ -33,7 +33,7 @@ class OutputRelay:
     async def relay(self, subject: Job | Task | Unplaced, follow: bool, send: Send) -> None:
         reads = asyncio.Semaphore(_MOST_READS)
         if isinstance(subject, Task):
-            await self._relay_task(subject, follow, send, reads)
+            await self._relay_attempts(subject, follow, send, reads)
             return
         if isinstance(subject, Job):
             job_id, indexes = subject.id, range(subject.count)
@@ -48,9 +48,9 @@ class OutputRelay:
         async with asyncio.TaskGroup() as group:
             async for task in self._launched(job_id, indexes, follow):
                 # A task that runs is followed at once: those before it may never end.
-                if queues := not follow or task.ended_ms is not None:
+                if queues := not follow or task.acknowledged:
                     await backlog.acquire()
-                reader = group.create_task(self._relay_task(task, follow, send_in_turn, reads))
+                reader = group.create_task(self._relay_attempts(task, follow, send_in_turn, reads))
                 if queues:
                     reader.add_done_callback(lambda _: backlog.release())
 
@@ -66,6 +66,25 @@ class OutputRelay:
                 return
             if task := shell.state.job_tasks[job_id].get(index):
                 yield task
+
+    async def _relay_attempts(
+        self, first: Task, follow: bool, send: Send, reads: asyncio.Semaphore
+    ) -> None:
+        task: Task | None = first
+        while task:
+            await self._relay_task(task, follow, send, reads)
+            task = await self._next_attempt(task) if follow and task.job_id else None
+
+    async def _next_attempt(self, task: Task) -> Task | None:
+        """Wait until its job has run it again, or is done with it."""
+        with self._shell.watching(task.job_id) as changed:
+            while (latest := self._latest(task)) is task and not task.acknowledged:
+                await changed.wait()
+                changed.clear()
+        return None if latest is task else latest
+
+    def _latest(self, task: Task) -> Task | None:
+        return self._shell.state.job_tasks.get(task.job_id, {}).get(task.index)
 
     async def _relay_task(
         self, task: Task, follow: bool, send: Send, reads: asyncio.Semaphore
@@ -118,16 +137,6 @@ def _covered_bytes(chunk: OutputChunk) -> tuple[int, int]:
     return chunk.stdout_dropped + len(chunk.stdout), chunk.stderr_dropped + len(chunk.stderr)
 
 
-def _note_of_gaps(chunk: OutputChunk) -> bytes:
-    gaps = {"stdout": chunk.stdout_dropped, "stderr": chunk.stderr_dropped}
-    return "".join(
-        f"offerd: {count:,} bytes of {stream} were dropped: "
-        "it outgrew the agent's --max-output, or the disk was full\n"
-        for stream, count in gaps.items()
-        if count
-    ).encode()
-
-
 async def _pass_on(task: Task, chunk: OutputChunk, follow: bool, send: Send) -> bool:
     """Return whether that was the last of the task."""
     has_output = any(_covered_bytes(chunk))
@@ -137,7 +146,10 @@ async def _pass_on(task: Task, chunk: OutputChunk, follow: bool, send: Send) -> 
             ReadLogsResponse(
                 task_id=id_of(task),
                 stdout=chunk.stdout,
-                stderr=_note_of_gaps(chunk) + chunk.stderr,
+                stderr=chunk.stderr,
+                stdout_dropped=chunk.stdout_dropped,
+                stderr_dropped=chunk.stderr_dropped,
+                attempt=task.attempt,
                 last=last,
                 error=chunk.error,
             )

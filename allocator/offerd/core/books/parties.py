@@ -12,8 +12,8 @@ from offerd.core.books.pools import Pool
 from offerd.core.books.records import AgentInfo, Drain, FrameworkInfo, Request, Task
 from offerd.core.constraints import HOST, OfferConstraints
 from offerd.core.gate.load import Contention, Measurement
-from offerd.core.resources import Resources
-from offerd.core.sorter import Node
+from offerd.core.resources import EMPTY, Resources
+from offerd.core.sorter import Node, Sorter
 
 _ANY_AGENT = OfferConstraints()
 
@@ -31,6 +31,11 @@ class Agent:
     changed_at: int = 0  # The table's change count when `free` last changed.
     tasks: dict[str, Task] = field(default_factory=dict)  # The live ones.
     offers: dict[str, Offer] = field(default_factory=dict)
+    loans: dict[str, Task] = field(default_factory=dict)  # The revocable ones among the tasks.
+    lent: Resources = EMPTY  # To those, and in revocable offers. It is no part of the firm books.
+    evicting: int = 0  # Loans that are being stopped to make room.
+    evicted_ms: int | None = None
+    deferred: dict[Task, None] = field(default_factory=dict)  # Firm launches that wait for that.
     load: dict[str, Measurement] = field(default_factory=dict)
     contention: Contention | None = None
     busy_gpus: int = 0  # In use by processes that are not tasks.
@@ -45,6 +50,14 @@ class Agent:
         if self.connected:
             return "draining" if self.drain else "active"
         return "unreachable" if self.unreachable else "disconnected"
+
+    @property
+    def firm_tasks(self) -> list[Task]:
+        return [task for task in self.tasks.values() if not task.revocable]
+
+    @property
+    def firm_offers(self) -> list[Offer]:
+        return [offer for offer in self.offers.values() if not offer.seat.borrows]
 
     def attribute(self, name: str) -> str | None:
         return self.info.attributes.get(name, self.info.name if name == HOST else None)
@@ -61,10 +74,17 @@ class Agent:
 class Framework:
     info: FrameworkInfo
     connected: bool = False
-    seats: dict[str, Seat] = field(default_factory=dict)  # By role.
+    seats: dict[str, Seat] = field(default_factory=dict)  # The firm ones, by role.
     requests: dict[str, Request] = field(default_factory=dict)
     offers: dict[str, Offer] = field(default_factory=dict)
     tasks: dict[str, Task] = field(default_factory=dict)  # Live or unacknowledged, by name.
+
+    @property
+    def all_seats(self) -> list[Seat]:
+        return [each for seat in self.seats.values() for each in (seat, seat.twin)]
+
+    def seat_of(self, task: Task) -> Seat:
+        return self.seats[task.role].twin if task.revocable else self.seats[task.role]
 
     def __repr__(self) -> str:
         return f"<Framework {self.info.name}>"
@@ -72,11 +92,17 @@ class Framework:
 
 @dataclass(eq=False, slots=True, repr=False)
 class Seat:
-    """A framework in one of its roles: what the sorter orders, and what offers go to."""
+    """A framework in one of its roles: what the sorter orders, and what offers go to.
+
+    Each firm seat has a twin that borrows, in a sorter of its own.
+    """
 
     framework: Framework
     role: str
+    sorter: Sorter[Seat]
+    borrows: bool
     node: Node[Seat] = field(init=False)
+    twin: Seat = field(init=False)
     suppressed: bool = False
     waiting: SortedKeyList[Request, int] = field(
         default_factory=lambda: SortedKeyList(key=attrgetter("serial"))
@@ -98,9 +124,11 @@ class Seat:
 
     @property
     def wants_offers(self) -> bool:
-        framework = self.framework
-        wants = bool(self.waiting) if framework.info.declares_requests else not self.suppressed
-        return framework.connected and wants
+        framework, info = self.framework, self.framework.info
+        if info.declares_requests:
+            return framework.connected and bool(self.waiting)
+        opted_in = info.accepts_revocable or not self.borrows
+        return framework.connected and opted_in and not self.suppressed
 
     def forget_declines(self, agent: Agent) -> None:
         self.declines.pop(agent, None)

@@ -11,9 +11,9 @@ from offerd.core.constraints import OfferConstraints
 from offerd.core.fields import ResourceText
 from offerd.core.names import DEFAULT_ROLE
 from offerd.core.resources import MILLI
-from offerd.core.rules import NO_RULES, Rules
+from offerd.core.rules import NO_RULES, Profile, Rules
 from offerd.core.settings import RoleSettings
-from offerd.core.status import Status, TaskState
+from offerd.core.status import Status, TaskState, Usage
 
 DEFAULT_FAILOVER_MS = 3_600_000
 
@@ -27,6 +27,7 @@ class AgentInfo:
     attributes: Mapping[str, str] = field(default_factory=dict)
     version: str = ""
     boot_id: str = ""
+    isolation: str = ""
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,6 +57,7 @@ class FrameworkInfo:
     failover_ms: int = DEFAULT_FAILOVER_MS
     minimum_offer: ResourceText | None = None  # None: the cluster's.
     declares_requests: bool = False
+    accepts_revocable: bool = False
     runs_jobs: bool = False  # A job runner, which lives in the core.
     offer_constraints: Mapping[str, OfferConstraints] = field(default_factory=dict)  # By role.
     principal: str = ""
@@ -75,6 +77,7 @@ class Request:
     launched: int = 0
     offered: Annotated[int, Field(exclude=True)] = 0
     waiting_since_ms: Annotated[int, Field(exclude=True)] = 0  # Since its last offer, if any.
+    rebalanced_ms: Annotated[int, Field(exclude=True)] = 0
 
     @property
     def id(self) -> str:
@@ -83,6 +86,20 @@ class Request:
     @property
     def unplaced(self) -> int:
         return self.total - self.launched - self.offered
+
+
+@dataclass(frozen=True, slots=True)
+class Attempt:
+    """An earlier run of a job's task."""
+
+    number: int
+    launch_id: str
+    agent_id: str
+    agent_name: str
+    launched_ms: int
+    started_ms: int | None
+    ended_ms: int | None
+    status: Status
 
 
 @dataclass(eq=False, slots=True)
@@ -99,10 +116,14 @@ class Task:
     command: Command | None  # Dropped once it runs. A job holds one for all its tasks.
     principal: str = ""
     at_most_once: bool = False
+    revocable: bool = False
+    profile: Profile | None = None
     hostname: str = ""
     request: str = ""  # The name of the request that it was launched for, if any.
     job_id: str = ""
     index: int = 0
+    earlier: tuple[Attempt, ...] = ()  # The latest few.
+    requeued: bool = False  # It has ended, and its job will run it again.
     gang_id: str = ""
     rank: int = 0
     deadline_ms: int | None = None  # When its time limit runs out.
@@ -111,7 +132,18 @@ class Task:
     ended_ms: int | None = None
     kill_requested: bool = False
     kill_cause: Status | None = None  # Where the master itself wants it killed.
+    evicted: bool = False  # The master wants its room back.
+    usage: Usage | None = None
     acknowledged: bool = False
+
+    @property
+    def attempt(self) -> int:
+        return self.earlier[-1].number + 1 if self.earlier else 1
+
+    def as_attempt(self) -> Attempt:
+        where = self.id, self.agent_id, self.agent_name
+        when = self.launched_ms, self.started_ms, self.ended_ms
+        return Attempt(self.attempt, *where, *when, self.status)
 
 
 @dataclass(eq=False, slots=True)
@@ -128,19 +160,23 @@ class Job:
     rules: Rules = NO_RULES
     principal: str = ""
     submitted_ms: int = 0
-    launched: int = 0
+    serial: int = 0
+    killed: bool = False
+    launched: int = 0  # Indexes that have had a first attempt.
+    requeued: int = 0  # Of those, how many wait for another.
     cancelled: int = 0  # Killed before they were placed.
     outcomes: dict[TaskState, int] = field(default_factory=dict)  # Of the launched ones.
     first_failure: Status | None = None
+    usage: Usage | None = None
     ended_ms: int | None = None
 
     @property
     def pending(self) -> int:
-        return self.count - self.launched - self.cancelled
+        return self.count - self.launched - self.cancelled + self.requeued
 
     @property
     def live(self) -> int:
-        return self.launched - sum(self.outcomes.values())
+        return self.launched - self.requeued - sum(self.outcomes.values())
 
     def task_name(self, index: int) -> str:
         return self.id if self.count == 1 else f"{self.id}.{index}"

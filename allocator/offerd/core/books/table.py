@@ -57,8 +57,10 @@ class AgentTable:
         self.mu_when_full = Columns(np.float64)
         self.mu_per_milli = Columns(np.float64)
         self.sigma = Columns(np.float64)
-        self.scores = Columns(np.float64)  # Those that only a report changes.
-        self.flags = Columns(np.bool_)  # "present", "connected", "draining" and "measured".
+        self.pressure = Columns(np.float64)  # See `gate/pressure.py`.
+        self.lent = Columns(np.int64)
+        self.credit = Columns(np.int64)  # See `lending/lender.py`.
+        self.flags = Columns(np.bool_)  # "present", "connected", "draining", "measured", ...
         self._spare: list[int] = []
         self._grow()
 
@@ -86,7 +88,7 @@ class AgentTable:
         """Take on a new name, resources or attributes. The agent has no offers out."""
         del self.by_name[agent.info.name]
         self.by_name[info.name] = agent
-        for task in agent.tasks.values():
+        for task in agent.firm_tasks:
             self.give_back(agent, task.resources)
         self.set_aside(agent, agent.free)
         self._clear(agent, self.total, self.total_reserved, self.unused, self.pool_index)
@@ -100,7 +102,7 @@ class AgentTable:
         for key, milli in info.resources.reserved.sizes.items() if agent.has_reservations else ():
             self.total_reserved[key][agent.slot] = milli
         self.give_back(agent, info.resources)
-        for task in agent.tasks.values():
+        for task in agent.firm_tasks:
             self.set_aside(agent, task.resources)
             self.count_use(agent, task.resources, +1)
 
@@ -135,16 +137,27 @@ class AgentTable:
         agent.free += own
         self._mirror(agent, own, +1)
 
+    def lend(self, agent: Agent, resources: Resources, sign: int) -> None:
+        agent.lent = agent.lent + resources if sign > 0 else agent.lent - resources
+        agent.changed_at = self.changes = self.changes + 1
+        for name in resources.counts:
+            self.lent[name][agent.slot] = agent.lent.counts.get(name, 0)
+
+    def count_eviction(self, agent: Agent, sign: int) -> None:
+        """Nothing is lent there meanwhile, or the room would be refilled as it clears."""
+        agent.evicting += sign
+        self.flags["evicting"][agent.slot] = agent.evicting > 0
+
     def count_use(self, agent: Agent, resources: Resources, sign: int) -> None:
         """Note that a task took (+1), or left (-1), resources that are set aside."""
         for name, milli in own_part(agent, resources).counts.items():
             self.unused[name][agent.slot] -= sign * milli
 
     def bookings(self) -> Iterator[tuple[str, Resources]]:
-        """The role and the resources of every task and offer."""
+        """The role and the resources of every firm task and offer."""
         for agent in self:
-            yield from ((task.role, task.resources) for task in agent.tasks.values())
-            yield from ((offer.seat.role, offer.resources) for offer in agent.offers.values())
+            yield from ((task.role, task.resources) for task in agent.firm_tasks)
+            yield from ((offer.seat.role, offer.resources) for offer in agent.firm_offers)
 
     def split_pooled(self, shape: Resources) -> tuple[Resources, dict[str, int]]:
         """What a task needs of its agent, and what of shared pools."""

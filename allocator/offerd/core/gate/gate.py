@@ -3,7 +3,8 @@
 from offerd.core.books.parties import Agent
 from offerd.core.books.table import AgentTable
 from offerd.core.deadlines import Deadlines
-from offerd.core.gate.load import GATED, Estimate, Measurement, Summary, estimate_load
+from offerd.core.gate.load import GATED, Estimate, Measurement, estimate_load
+from offerd.core.gate.pressure import review_pressure
 from offerd.core.resources import MILLI
 from offerd.core.risk import HeadroomTable, overload_risk
 from offerd.core.settings import GateSettings
@@ -20,9 +21,9 @@ class Gate:
             for name, budget in self.budgets.items()
         }
 
-    def record(self, agent: Agent, name: str, summary: Summary, now_ms: int) -> None:
-        agent.load[name] = Measurement(summary, now_ms)
-        self.deadlines.set((agent, name), now_ms + self.settings.stale_after_ms)
+    def record(self, agent: Agent, name: str, measurement: Measurement) -> None:
+        agent.load[name] = measurement
+        self.deadlines.set((agent, name), measurement.received_ms + self.settings.stale_after_ms)
 
     def expire(self, now_ms: int) -> list[Agent]:
         """Mark old measurements as stale, and return their agents."""
@@ -76,9 +77,7 @@ class Gate:
         if busy := min(agent.busy_gpus * MILLI, agent.info.resources.quantities.get("gpus", 0)):
             agent.withheld["gpus"] = busy
         table.withheld["gpus"][agent.slot] = busy
-        fresh = any(measurement.fresh for measurement in agent.load.values())
-        score = agent.contention.score if agent.contention and fresh else 0
-        table.scores["interference"][agent.slot] = score
+        review_pressure(table, agent, self.settings)
 
     def _ceiling(self, name: str, estimate: Estimate, total_milli: int) -> int:
         """The most that may be booked, offers included."""

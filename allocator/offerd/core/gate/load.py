@@ -22,11 +22,33 @@ class Summary:
     deviation: float
     forecast: float
     by_task: Mapping[str, float] = field(default_factory=dict)  # Each launch's part of `mean`.
+    by_loan: Mapping[str, float] = field(default_factory=dict)  # Revocable tasks are no part of it.
 
     @property
     def well_formed(self) -> bool:
-        figures = (self.capacity, self.mean, self.deviation, self.forecast, *self.by_task.values())
-        return self.capacity >= 1 / MILLI and all(0 <= each < _LARGEST_FIGURE for each in figures)
+        parts = (*self.by_task.values(), *self.by_loan.values())
+        return _are_sound(self.capacity, self.mean, self.deviation, self.forecast, *parts)
+
+
+@dataclass(frozen=True, slots=True)
+class History:
+    """One resource's use over the lending window: the outside load, and every task running now."""
+
+    mean: float
+    deviation: float
+    peak: float
+    latest: float
+    by_task: Mapping[str, float] = field(default_factory=dict)  # Each launch's part of `mean`.
+
+    @property
+    def well_formed(self) -> bool:
+        return _are_sound(
+            1, self.mean, self.deviation, self.peak, self.latest, *self.by_task.values()
+        )
+
+
+def _are_sound(capacity: float, *figures: float) -> bool:
+    return capacity >= 1 / MILLI and all(0 <= x < _LARGEST_FIGURE for x in (capacity, *figures))
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,20 +65,13 @@ class Contention:
         figures = (self.ipc, self.mem_read, self.mem_write, self.idle)
         return all(each is None or 0 <= each < _LARGEST_FIGURE for each in figures)
 
-    @property
-    def score(self) -> float:
-        """`ipc / (mem_read + mem_write)`, times `idle` if under one core, mapped into 0 to 1."""
-        if self.ipc is None or self.mem_read is None or self.mem_write is None:
-            return 0.0
-        merit = self.ipc * min(1 if self.idle is None else self.idle, 1)
-        return merit / (merit + self.mem_read + self.mem_write) if merit else 0.0
-
 
 @dataclass(slots=True)
 class Measurement:
     summary: Summary
     received_ms: int  # By the master's clock: an agent's own is never trusted.
     fresh: bool = True
+    history: History | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -81,6 +96,11 @@ class Estimate:
         return math.floor(load / self.per_milli + 1e-6)  # Forgives rounding on the very line.
 
 
+def load_per_milli(summary: Summary, advertised_milli: int) -> float:
+    """Where the operator advertises more than the host has, demand shrinks in proportion."""
+    return min(1 / MILLI, summary.capacity / max(advertised_milli, 1))
+
+
 def estimate_load(
     name: str,
     measurement: Measurement,
@@ -89,13 +109,12 @@ def estimate_load(
     settings: GateSettings,
 ) -> Estimate:
     summary = measurement.summary
-    # Where the operator advertises more than the host has, demand shrinks in proportion.
-    per_milli = min(1 / MILLI, summary.capacity / max(advertised_milli, 1))
+    per_milli = load_per_milli(summary, advertised_milli)
     expected = summary.mean + settings.forecast_weight * (summary.forecast - summary.mean)
     uncovered = max(0.0, expected - sum(summary.by_task.values()))
     slack = 0.0
     for launch_id, used in summary.by_task.items():
-        if task := tasks.get(launch_id):
+        if (task := tasks.get(launch_id)) and not task.revocable:
             excess = used - task.resources.quantities.get(name, 0) * per_milli
             if excess > 0:
                 uncovered += excess

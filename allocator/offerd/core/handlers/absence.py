@@ -63,12 +63,13 @@ def remove_on_request(state: State, event: AgentRemoved) -> None:
 
 def remove(state: State, agent: Agent, reason: str) -> None:
     """Forget an agent that is disconnected."""
+    agent.deferred.clear()
     for task in list(agent.tasks.values()):
         tasks.lose(state, task, f"agent {agent.info.name} is gone: {reason}")
     state.filters.clear_agent(agent)
     end_waits(agent)
     for framework in state.frameworks.values():
-        for seat in framework.seats.values():
+        for seat in framework.all_seats:
             seat.forget_declines(agent)
     if agent.drain:
         state.emit(Forget(agent.drain))
@@ -76,7 +77,9 @@ def remove(state: State, agent: Agent, reason: str) -> None:
     state.cooling.pop(agent, None)
     end(state, agent)
     state.gate.forget(agent)
-    state.sorter.remove_total(agent.info.resources.quantities)
+    state.lender.forget(agent)
+    for sorter in state.sorters:
+        sorter.remove_total(agent.info.resources.quantities)
     state.agents.remove(agent)
     state.quota.notice_agent(agent.info)
     state.emit(Forget(agent.info))

@@ -10,7 +10,7 @@ from offerd.core.events import (
     LoadReported,
     Undrained,
 )
-from offerd.core.gate.load import GATED
+from offerd.core.gate.load import GATED, Measurement
 from offerd.core.handlers import absence, offers, tasks
 from offerd.core.names import check_name
 from offerd.core.resources import EMPTY
@@ -59,8 +59,8 @@ def _check(state: State, info: AgentInfo) -> None:
     check_name("agent name", info.name)
     if len(info.attributes) > MAX_ATTRIBUTES:
         raise Invalid(f"an agent has at most {MAX_ATTRIBUTES} attributes")
-    for text in filter(None, (info.hostname, info.version, info.boot_id)):
-        check_name("agent's hostname, version or boot id", text)
+    for text in filter(None, (info.hostname, info.version, info.boot_id, info.isolation)):
+        check_name("agent's hostname, version, boot id or isolation", text)
     for name, value in info.attributes.items():
         check_name(f"value of {check_name('attribute name', name)}", value)
     if not info.resources:
@@ -70,7 +70,7 @@ def _check(state: State, info: AgentInfo) -> None:
 
 
 def _check_room(agent: Agent, info: AgentInfo, missing: list[Task]) -> None:
-    staying = set(agent.tasks.values()).difference(missing)
+    staying = set(agent.firm_tasks).difference(missing)
     booked = sum((own_part(agent, task.resources) for task in staying), EMPTY)
     if not info.resources.contains(booked):
         raise Invalid(
@@ -91,7 +91,8 @@ def _check_name_is_free(holder: Agent) -> None:
 
 def add(state: State, info: AgentInfo) -> Agent:
     agent = state.agents.add(info)
-    state.sorter.add_total(info.resources.quantities)
+    for sorter in state.sorters:
+        sorter.add_total(info.resources.quantities)
     state.gate.review(agent)
     state.quota.notice_agent(info)
     return agent
@@ -101,9 +102,9 @@ def _reconcile(state: State, agent: Agent, known: set[str], missing: list[Task])
     """The agent is the truth about what runs; orders that it may have missed are repeated."""
     for task in missing:
         tasks.lose(state, task, f"agent {agent.info.name} came back without it")
-    for task in agent.tasks.values():
+    for task in list(agent.tasks.values()):
         if task.kill_requested:
-            state.emit(Kill(agent.info.id, task.id))
+            tasks.send_kill(state, task)
         elif task.id not in known:
             tasks.launch(state, task)
 
@@ -111,32 +112,38 @@ def _reconcile(state: State, agent: Agent, known: set[str], missing: list[Task])
 def _redescribe(state: State, agent: Agent, info: AgentInfo) -> None:
     offers.rescind_all(state, agent, "its agent changed")
     state.filters.clear_agent(agent)  # What was declined is not what is there now.
-    state.sorter.remove_total(agent.info.resources.quantities)
-    state.sorter.add_total(info.resources.quantities)
+    for sorter in state.sorters:
+        sorter.remove_total(agent.info.resources.quantities)
+        sorter.add_total(info.resources.quantities)
     before = agent.info
     state.agents.describe(agent, info)
     state.quota.notice_agent(before)
     state.quota.notice_agent(info)
     state.gate.review(agent)
+    state.lender.notice(agent)
     state.emit(Save(info))
 
 
 def report_load(state: State, event: LoadReported) -> None:
     agent = state.agents.by_id.get(event.agent_id)
-    summaries = event.summaries
-    sound = all(name in GATED and each.well_formed for name, each in summaries.items())
-    if agent and sound and (event.contention is None or event.contention.well_formed):
-        agent.contention, agent.busy_gpus = event.contention, event.busy_gpus
-        for name, summary in summaries.items():
-            state.gate.record(agent, name, summary, state.now_ms)
-        review_load(state, agent)
+    parts = (*event.summaries.values(), *event.histories.values(), event.contention)
+    if not agent or event.summaries.keys() - GATED or not all(p.well_formed for p in parts if p):
+        return
+    agent.contention, agent.busy_gpus = event.contention, event.busy_gpus
+    for name, summary in event.summaries.items():
+        if history := event.histories.get(name):
+            state.lender.check_prediction(agent, name, history.latest, state.now_ms)
+        state.gate.record(agent, name, Measurement(summary, state.now_ms, history=history))
+    review_load(state, agent)
 
 
 def review_load(state: State, agent: Agent) -> None:
-    if state.gate.review(agent):
+    if state.gate.review(agent) or state.loan_sorter.active:
         state.gained[agent] = None
     elif state.holds.agents and agent in state.holds.agents.tasks:
         state.demand_changed = True  # It may have become too loaded to be worth holding.
+    state.lender.notice(agent)
+    offers.rescind_unsafe_loans(state, agent, "the risk of overload has risen")
 
 
 def drain(state: State, event: Drained) -> None:

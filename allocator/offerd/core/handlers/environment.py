@@ -14,9 +14,12 @@ def task_environment(state: State, task: Task) -> dict[str, str]:
     if task.resources.discrete:
         ports = islice(_ports(task), _MOST_PORTS_TOLD)
         env |= {f"OFFERD_PORT_{index}": str(port) for index, port in enumerate(ports)}
+    if task.revocable:
+        env["OFFERD_REVOCABLE"] = "1"
     if task.job_id:
         env["OFFERD_JOB_ID"] = task.job_id
         env["OFFERD_TASK_INDEX"] = str(task.index)
+        env["OFFERD_ATTEMPT"] = str(task.attempt)
         env["OFFERD_TASK_COUNT"] = str(state.jobs[task.job_id].count)
     if task.gang_id:
         gang = state.gangs[task.gang_id]

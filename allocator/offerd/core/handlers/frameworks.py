@@ -20,6 +20,7 @@ from offerd.core.fields import MAX_WEIGHT
 from offerd.core.handlers import offers, roles, tasks
 from offerd.core.names import check_name, check_role
 from offerd.core.resources import MILLI
+from offerd.core.sorter import Sorter
 from offerd.core.state import State
 from offerd.errors import Invalid, OverLimit
 
@@ -40,9 +41,11 @@ def subscribe(state: State, event: FrameworkSubscribed) -> None:
     state.emit(Save(framework.info))
     state.absent_frameworks.cancel(framework)
     framework.connected = True
-    for seat in framework.seats.values():
+    for seat in framework.all_seats:
         seat.suppressed = seat.role in event.suppressed_roles
         _start_afresh(state, seat)
+    for request in framework.requests.values():
+        offers.queue(state, framework, request)  # It may have opted in to loans, or out.
     tasks.reconcile(state, Reconciled(info.id))
 
 
@@ -88,13 +91,23 @@ def add(state: State, info: FrameworkInfo) -> Framework:
 def _redescribe(state: State, framework: Framework, info: FrameworkInfo) -> None:
     framework.info = info
     for role in [role for role in framework.seats if role not in info.roles]:
+        _remove_seat(state, framework.seats[role].twin)
         _remove_seat(state, framework.seats.pop(role))
     for role in info.roles:
         if role not in framework.seats:
-            seat = framework.seats[role] = Seat(framework, role)
-            seat.node = state.sorter.add(role, f"{info.name}\0{info.id}", seat)
+            firm, twin = (
+                _add_seat(framework, role, s, s is not state.sorter) for s in state.sorters
+            )
+            framework.seats[role], firm.twin, twin.twin = firm, twin, firm
             roles.weigh(state, role)
-        state.sorter.set_weight(framework.seats[role].node, info.weight_milli)
+    for seat in framework.all_seats:
+        seat.sorter.set_weight(seat.node, info.weight_milli)
+
+
+def _add_seat(framework: Framework, role: str, sorter: Sorter[Seat], borrows: bool) -> Seat:
+    seat = Seat(framework, role, sorter, borrows)
+    seat.node = sorter.add(role, f"{framework.info.name}\0{framework.info.id}", seat)
+    return seat
 
 
 def suppress(state: State, event: Suppressed) -> None:
@@ -120,7 +133,8 @@ def constrain_offers(state: State, event: OffersConstrained) -> None:
 
 def _seats(state: State, framework_id: str, named: Sequence[str]) -> list[Seat]:
     framework = state.framework(framework_id)
-    return [state.seat(framework, role) for role in named or framework.seats]
+    seats = [state.seat(framework, role) for role in named or framework.seats]
+    return [each for seat in seats for each in (seat, seat.twin)]
 
 
 def _start_afresh(state: State, seat: Seat) -> None:
@@ -144,7 +158,7 @@ def disconnect(state: State, event: FrameworkDisconnected) -> None:
 def await_return(state: State, framework: Framework) -> None:
     framework.connected = False
     _void_offers(state, framework)
-    for seat in framework.seats.values():
+    for seat in framework.all_seats:
         state.update_interest(seat)
     state.absent_frameworks.set(framework, state.now_ms + framework.info.failover_ms)
 
@@ -169,7 +183,7 @@ def tear_down(state: State, event: TornDown) -> None:
         state.emit(Forget(request))
     framework.connected = False
     framework.tasks.clear()  # The tracker may remember the framework for a while.
-    for seat in framework.seats.values():
+    for seat in framework.all_seats:
         _remove_seat(state, seat)
     state.absent_frameworks.cancel(framework)
     del state.frameworks[event.framework_id]
@@ -183,4 +197,4 @@ def _remove_seat(state: State, seat: Seat) -> None:
         end_wait(seat, agent)
     state.waiting_seats.pop(seat, None)
     state.demand_changed = True  # Whatever was held for it is free again.
-    state.sorter.remove(seat.node)
+    seat.sorter.remove(seat.node)

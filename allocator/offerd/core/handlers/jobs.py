@@ -1,9 +1,11 @@
 """The job runner: a framework like any other, one for each user and role, with a request a job."""
 
+from collections.abc import Sequence
 from hashlib import sha256
+from itertools import islice
 
 from offerd.core.books.parties import Offer
-from offerd.core.books.records import FrameworkInfo, Job, Task
+from offerd.core.books.records import FrameworkInfo, Job, Request, Task
 from offerd.core.effects import Forget, Save
 from offerd.core.events import (
     Accepted,
@@ -11,11 +13,10 @@ from offerd.core.events import (
     FrameworkSubscribed,
     JobKilled,
     JobSubmitted,
-    RequestSet,
     TaskSpec,
     TornDown,
 )
-from offerd.core.handlers import frameworks, launches, requests, tasks
+from offerd.core.handlers import frameworks, launches, offers, requests, tasks
 from offerd.core.names import check_name, check_role
 from offerd.core.state import State
 from offerd.core.status import Reason, Status, TaskState
@@ -23,6 +24,7 @@ from offerd.errors import Invalid, NotFound, OverLimit
 
 JOB_ID_DIGITS = 8
 MAX_COUNT = 100_000_000
+_KEPT_ATTEMPTS = 10
 CANCELLED = Status(TaskState.KILLED, None, Reason.KILLED, "it was killed before it started")
 
 
@@ -44,17 +46,18 @@ def submit(state: State, event: JobSubmitted) -> None:
             (job.role,),
             declares_requests=True,
             runs_jobs=True,
+            accepts_revocable=True,
             principal=job.principal,
         )
         frameworks.subscribe(state, FrameworkSubscribed(runner))
-    job.submitted_ms = state.now_ms
+    job.submitted_ms, job.serial = state.now_ms, state.next_serial()
     enter(state, job)
-    _want(state, job, job.count)
+    want(state, job)
     state.emit(Save(job))
 
 
 def enter(state: State, job: Job) -> None:
-    state.jobs[job.id], state.job_tasks[job.id] = job, {}
+    state.jobs[job.id], state.job_tasks[job.id], state.requeued[job.id] = job, {}, {}
     state.jobs_by_runner[runner_id(job.user, job.role)] += 1
     state.open_jobs[job.principal] += job.ended_ms is None
     state.queued_tasks[job.principal] += job.pending
@@ -82,53 +85,111 @@ def _check(state: State, job: Job) -> None:
         )
 
 
-def _want(state: State, job: Job, total: int) -> None:
-    requests.set_request(
-        state, RequestSet(runner_id(job.user, job.role), job.id, job.shape, total, rules=job.rules)
+def want(state: State, job: Job) -> None:
+    """Bring the job's request in line with what it has yet to launch."""
+    runner = state.frameworks[runner_id(job.user, job.role)]
+    if not job.pending and job.id not in runner.requests:
+        return
+    request = runner.requests.get(job.id) or Request(
+        runner.info.id, job.id, job.role, job.shape, 0, job.serial, job.rules
     )
+    runner.requests[job.id], request.total = request, request.launched + job.pending
+    offers.queue(state, runner, request)
+    if not job.pending:
+        del runner.requests[job.id]
 
 
 def take_offer(state: State, offer: Offer) -> None:
     assert offer.request
-    job = state.jobs[offer.request.name]
-    held = offer.gang or [offer]
-    indexes = range(job.launched, job.launched + sum(each.task_count for each in held))
+    job, held = state.jobs[offer.request.name], offer.gang or [offer]
+    count, requeued = sum(each.task_count for each in held), state.requeued[job.id]
+    earlier = {index: requeued.pop(index) for index in list(islice(requeued, count))}
+    for task in earlier.values():
+        del offer.seat.framework.tasks[task.name], state.tasks[task.id]
+        state.emit(Forget(task))
+    fresh = range(job.launched, job.launched + count - len(earlier))
+    job.launched, job.requeued = fresh.stop, len(requeued)
+    state.queued_tasks[job.principal] -= count
+    indexes = [*earlier, *fresh]
     specs = [TaskSpec(job.task_name(index), job.command) for index in indexes]
     accept = Accepted(offer.request.framework_id, [each.id for each in held], specs)
-    booked = launches.book_tasks(state, accept)
-    for index, task in zip(indexes, booked, strict=True):
-        task.job_id, task.index, task.command = job.id, index, None
-        task.principal = job.principal
+    for index, task in zip(indexes, launches.book_tasks(state, accept), strict=True):
+        task.job_id, task.index, task.command, task.principal = job.id, index, None, job.principal
+        if before := earlier.get(index):
+            task.earlier = (*before.earlier, before.as_attempt())[-_KEPT_ATTEMPTS:]
         state.job_tasks[job.id][index] = task
         tasks.launch(state, task)
-    job.launched = indexes.stop
-    state.queued_tasks[job.principal] -= len(indexes)
-    if not job.pending:
-        _want(state, job, 0)
+    want(state, job)
     state.emit(Save(job))
 
 
-def count_outcome(state: State, task: Task) -> None:
-    job, outcome = state.jobs[task.job_id], task.status.state
+def count_outcomes(state: State, ended: Sequence[Task]) -> None:
+    """Take note of one task, or of a whole gang, which runs again whole or not at all."""
+    job = state.jobs[ended[0].job_id]
+    again = not job.killed and _deserves_another_run(ended)
+    for task in sorted(
+        ended, key=lambda each: not again and each.status.reason == Reason.GANG_FAILED
+    ):
+        if task.usage:
+            job.usage = job.usage + task.usage if job.usage else task.usage
+        if again:
+            _set_requeued(state, job, task, True)
+        else:
+            _count(state, job, task)
+    if again:
+        want(state, job)
+    _save(state, job)
+
+
+def _deserves_another_run(ended: Sequence[Task]) -> bool:
+    if any(task.kill_requested and not task.kill_cause for task in ended):
+        return False  # Its owner has killed it.
+    return any(task.status.reason == Reason.EVICTED for task in ended)
+
+
+def _set_requeued(state: State, job: Job, task: Task, requeued: bool) -> None:
+    queue, task.requeued = state.requeued[job.id], requeued
+    if requeued:
+        queue[task.index] = task
+    else:
+        del queue[task.index]
+    state.queued_tasks[job.principal] += len(queue) - job.requeued
+    job.requeued = len(queue)
+    state.emit(Save(task))
+
+
+def _count(state: State, job: Job, task: Task) -> None:
+    outcome = task.status.state
     job.outcomes[outcome] = job.outcomes.get(outcome, 0) + 1
     if outcome is not TaskState.FINISHED:
         job.first_failure = job.first_failure or task.status
     tasks.acknowledge(state, Acknowledged(task.framework_id, [task.name]))
-    _save(state, job)
 
 
 def kill(state: State, event: JobKilled) -> None:
     job = state.jobs.get(event.job_id)
     if job is None:
         raise NotFound(f"job {event.job_id!r} is unknown, or was forgotten")
-    if job.pending:
-        state.queued_tasks[job.principal] -= job.pending
-        job.cancelled = job.pending
-        job.first_failure = job.first_failure or CANCELLED
-        _want(state, job, 0)
-        _save(state, job)
-    for task in state.job_tasks.get(job.id, {}).values():
+    if job.ended_ms is not None:
+        return
+    launched = state.job_tasks[job.id]
+    doomed = list(launched.values())
+    if event.index is None:
+        job.killed = True
+        if unplaced := job.pending - job.requeued:
+            state.queued_tasks[job.principal] -= unplaced
+            job.cancelled, job.first_failure = unplaced, job.first_failure or CANCELLED
+    elif (named := launched[event.index]).requeued and named.gang_id:
+        doomed = [task for task in doomed if task.gang_id == named.gang_id]
+    else:
+        doomed = [named]
+    for task in doomed:
+        if task.requeued:
+            _set_requeued(state, job, task, False)
+            _count(state, job, task)
         tasks.kill(state, task)
+    want(state, job)
+    _save(state, job)
 
 
 def _save(state: State, job: Job) -> None:
@@ -152,6 +213,7 @@ def _forget(state: State, job: Job) -> None:
     for task in list(state.job_tasks[job.id].values()):
         tasks.forget(state, task)
     del state.jobs[job.id], state.past_jobs[job.id], state.job_tasks[job.id]
+    del state.requeued[job.id]
     state.emit(Forget(job))
     runner = runner_id(job.user, job.role)
     state.jobs_by_runner[runner] -= 1

@@ -34,7 +34,7 @@ def book_tasks(state: State, event: Accepted) -> list[Task]:
     for each, specs, cuts in parts:
         _use_offers(state, each, cuts, event.refuse_ms)
         booked += [_new_task(state, each[0], *pair) for pair in zip(specs, cuts, strict=True)]
-    if held[0].request:
+    if held[0].request and not framework.info.runs_jobs:  # A runner's follow from its jobs.
         state.emit(Save(held[0].request))
     for rank, task in enumerate(booked):
         if held[0].gang:
@@ -61,7 +61,10 @@ def _by_agent(
     gang = next((offer.gang for offer in held if offer.gang), None)
     if gang is None:
         if len({(offer.agent, offer.seat, offer.request) for offer in held}) > 1:
-            raise Invalid("offers can be combined only within one agent, one role and one request")
+            raise Invalid(
+                "offers can be combined only within one agent, one role and one request, "
+                "and firm ones not with revocable ones"
+            )
         return [(held, specs)]
     size = sum(offer.task_count for offer in gang)
     if set(held) != set(gang) or len(specs) != size:
@@ -137,6 +140,8 @@ def _new_task(state: State, offer: Offer, spec: TaskSpec, resources: Resources) 
         launched_ms=state.now_ms,
         command=spec.command,
         principal=framework.info.principal,
+        revocable=offer.seat.borrows,
+        profile=offer.request.rules.profile if offer.request else None,
         at_most_once=spec.command.at_most_once,
         hostname=agent.info.hostname or agent.info.name,
         request=offer.request.name if offer.request else "",

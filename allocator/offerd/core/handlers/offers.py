@@ -3,12 +3,13 @@
 from collections.abc import Iterable
 from enum import StrEnum
 
-from offerd.core.books.parties import Agent, Offer, Seat
+from offerd.core.books.parties import Agent, Framework, Offer, Seat
 from offerd.core.books.records import Request
 from offerd.core.books.refusals import yield_turn
 from offerd.core.durations import DAY_MS
 from offerd.core.effects import Rescind
 from offerd.core.events import DEFAULT_REFUSE_MS, Declined
+from offerd.core.gate.pressure import charge_profile
 from offerd.core.resources import EMPTY, Resources
 from offerd.core.state import State
 from offerd.errors import Invalid
@@ -26,13 +27,14 @@ class Outcome(StrEnum):
 
 def make(state: State, seat: Seat, agent: Agent, cut: Resources, request: Request | None) -> Offer:
     """Set `cut` aside for `seat`. A declared offer starts with one task, and `extend` adds more."""
-    books = agent.info.resources if request else agent.free
-    if agent.offers and not request:
+    is_firm_classic = not request and not seat.borrows
+    books = agent.free if is_firm_classic else agent.info.resources
+    if agent.offers and is_firm_classic:
         books = sum((held.resources for held in agent.offers.values() if held.seat is seat), books)
     offer_id = f"{state.epoch}-{state.next_serial()}"
     offer = Offer(offer_id, seat, agent, cut, books, state.now_ms, request)
     state.offers[offer_id] = agent.offers[offer_id] = seat.framework.offers[offer_id] = offer
-    if not request:
+    if is_firm_classic:
         state.young_offers[offer_id] = offer
     _book(state, offer, cut)
     return offer
@@ -49,11 +51,14 @@ def bind_into_gang(members: list[Offer]) -> None:
 
 
 def _book(state: State, offer: Offer, cut: Resources) -> None:
-    state.set_aside(offer.agent, offer.seat.role, cut)
-    state.sorter.allocate(offer.seat.node, cut.quantities)
-    if offer.request:
+    seat, request = offer.seat, offer.request
+    state.set_aside(offer.agent, seat.role, cut, seat.borrows)
+    seat.sorter.allocate(seat.node, cut.quantities)
+    if request:
         offer.task_count += 1
-        offer.request.offered += 1
+        request.offered += 1
+        if request.rules.profile:
+            charge_profile(state.agents, offer.agent, request.rules.profile, cut, +1)
 
 
 def close(state: State, offer: Offer, outcome: Outcome, kept: Resources = EMPTY) -> None:
@@ -75,19 +80,42 @@ def _close_one(state: State, offer: Offer, outcome: Outcome, kept: Resources) ->
     state.young_offers.pop(offer.id, None)
     state.offer_outcomes[outcome] += 1
     if returned := offer.resources - kept if kept else offer.resources:
-        state.give_back(agent, seat.role, returned)
-        state.sorter.release(seat.node, returned.quantities)
+        state.give_back(agent, seat.role, returned, seat.borrows)
+        seat.sorter.release(seat.node, returned.quantities)
     if returned or agent.turns:  # Those who yielded may have what this offer never covered.
         state.gained[agent] = None
     if offer.request:
         offer.request.offered -= offer.task_count
+        if outcome is not Outcome.ACCEPTED and (profile := offer.request.rules.profile):
+            charge_profile(state.agents, agent, profile, offer.request.shape, -offer.task_count)
         if returned or not offer.gang or offer is offer.gang[0]:  # Once does for a whole gang.
-            queue(state, seat, offer.request)
+            queue(state, seat.framework, offer.request)
 
 
-def queue(state: State, seat: Seat, request: Request) -> None:
-    """Keep `request` among the seat's waiting ones exactly while it has a task to place."""
-    if request.unplaced <= 0:
+def queue(state: State, framework: Framework, request: Request) -> None:
+    """Keep `request` among its seats' waiting ones exactly while it has a task to place."""
+    seat, waits, revocable = (
+        framework.seats[request.role],
+        request.unplaced > 0,
+        request.rules.revocable,
+    )
+    _set_waiting(state, seat, request, waits and not revocable)
+    borrows = revocable or may_overflow(state, framework, request)
+    if borrows or seat.twin in state.waiting_seats or not framework.connected:
+        _set_waiting(state, seat.twin, request, waits and borrows)
+
+
+def may_overflow(state: State, framework: Framework, request: Request) -> bool:
+    """Whether the part of a firm request that is beyond its role's limit is to be lent room."""
+    return (
+        framework.info.accepts_revocable
+        and state.quota.roles.may_borrow(request.role)
+        and state.agents.pools.resources.isdisjoint(request.shape.scalars)
+    )
+
+
+def _set_waiting(state: State, seat: Seat, request: Request, waits: bool) -> None:
+    if not waits:
         seat.waiting.discard(request)
     elif request not in seat.waiting:
         seat.waiting.add(request)
@@ -147,6 +175,18 @@ def rescind_all(state: State, agent: Agent, reason: str) -> None:
         rescind(state, offer, reason)
 
 
+def rescind_unsafe_loans(state: State, agent: Agent, reason: str) -> None:
+    """Take revocable offers back, the latest first, while more is lent than may be."""
+    loans = [offer for offer in agent.offers.values() if offer.seat.borrows] if agent.lent else []
+    if loans:
+        state.lender.review(agent)
+    for offer in reversed(loans):
+        items = Resources({}, offer.resources.discrete)
+        short = any(state.lender.lendable(agent, name) < 0 for name in offer.resources.counts)
+        if short or agent.evicting or not agent.free.contains(items):
+            rescind(state, offer, reason)
+
+
 def take_back(state: State, offer: Offer, reason: str, outcome: Outcome) -> None:
     """Rescind an offer that its framework sat on, which then waits for the others."""
     rescind(state, offer, reason, outcome)
@@ -155,7 +195,7 @@ def take_back(state: State, offer: Offer, reason: str, outcome: Outcome) -> None
 
 
 def _yield_turn(state: State, offer: Offer, despite_revive: bool) -> None:
-    rivals = state.sorter.active - offer.seat.wants_offers
+    rivals = offer.seat.sorter.active - offer.seat.wants_offers
     for each in offer.gang or [offer]:
         yield_turn(offer.seat, each.agent, rivals, despite_revive)
 

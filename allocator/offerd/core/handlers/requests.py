@@ -31,7 +31,7 @@ def set_request(state: State, event: RequestSet) -> None:
             if offer.request is request and request.unplaced < 0:
                 offers.rescind(state, offer, "its request was lowered")
                 offers.count_decline(state, offer)
-    offers.queue(state, framework.seats[request.role], request)
+    offers.queue(state, framework, request)
     if event.total:
         state.emit(Save(request))
     else:
@@ -53,13 +53,15 @@ def _check(state: State, framework: Framework, request: Request | None, event: R
             f"request {event.name!r} is for {request.shape} in role {request.role!r}; "
             "use another id for another shape or other rules"
         )
-    if not request and not framework.info.runs_jobs and len(framework.requests) >= MAX_REQUESTS:
+    if not request and len(framework.requests) >= MAX_REQUESTS:
         raise Invalid(f"a framework may have {MAX_REQUESTS} requests; cancel those it is done with")
 
 
 def check_wish(state: State, shape: Resources, role: str, rules: Rules) -> None:
     if not state.agents.split_pooled(check_shape(shape))[0].scalars:
         raise Invalid(f"{shape} comes from shared pools alone; ask for something of an agent too")
+    if rules.revocable and (pooled := state.agents.split_pooled(shape)[1]):
+        raise Invalid(f"{min(pooled)} comes from a shared pool, and those are never lent")
     state.quota.roles.check_time_limit(role, rules.time_limit_ms)
 
 
@@ -67,7 +69,7 @@ def _add(state: State, framework: Framework, event: RequestSet) -> Request:
     if not framework.info.declares_requests:
         framework.info = replace(framework.info, declares_requests=True)
         state.emit(Save(framework.info))
-        for seat in framework.seats.values():
+        for seat in framework.all_seats:
             state.update_interest(seat)
     role = state.seat(framework, event.role).role
     serial = state.next_serial()

@@ -40,6 +40,10 @@ def restore(state: State, records: Sequence[Record]) -> None:
             case Task():
                 _restore_task(state, record)
     _restore_gangs(state)
+    for job in state.jobs.values():
+        state.serial = max(state.serial, job.serial)
+        _order_requeued(state.requeued[job.id])
+        jobs.want(state, job)
 
 
 def _precedence(record: Record) -> tuple[int, int]:
@@ -54,7 +58,7 @@ def _restore_request(state: State, request: Request) -> None:
     framework = state.frameworks[request.framework_id]
     framework.requests[request.name] = request
     state.serial = max(state.serial, request.serial)
-    offers.queue(state, framework.seats[request.role], request)
+    offers.queue(state, framework, request)
 
 
 def _restore_task(state: State, task: Task) -> None:
@@ -62,15 +66,20 @@ def _restore_task(state: State, task: Task) -> None:
     state.tasks[task.id] = task
     if task.job_id:
         state.job_tasks[task.job_id][task.index] = task
+    if task.requeued:
+        state.requeued[task.job_id][task.index] = task
     if task.acknowledged:
         state.past_tasks[task.id] = task
     elif task.status.state.terminal:
         state.frameworks[task.framework_id].tasks[task.name] = task
     else:
-        state.set_aside(state.agents.by_id[task.agent_id], task.role, task.resources)
+        state.set_aside(
+            state.agents.by_id[task.agent_id], task.role, task.resources, task.revocable
+        )
         tasks.enter(state, task)
         if framework:
-            state.sorter.allocate(framework.seats[task.role].node, task.resources.quantities)
+            seat = framework.seat_of(task)
+            seat.sorter.allocate(seat.node, task.resources.quantities)
 
 
 def _restore_gangs(state: State) -> None:
@@ -80,3 +89,9 @@ def _restore_gangs(state: State) -> None:
             state.gangs[task.gang_id].members.append(task)
     for gang in state.gangs.values():
         gang.members.sort(key=lambda member: member.rank)
+
+
+def _order_requeued(queue: dict[int, Task]) -> None:
+    """A gang's members must stand together, and by rank."""
+    for index in sorted(queue, key=lambda each: (queue[each].gang_id, each)):
+        queue[index] = queue.pop(index)

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from offerd.core.books.records import RoleChange
 from offerd.core.effects import Forget, Save
 from offerd.core.events import RoleSet
+from offerd.core.handlers import offers
 from offerd.core.names import lineage
 from offerd.core.policy.quota import Quota
 from offerd.core.policy.roles import Roles
@@ -33,9 +34,13 @@ def _adopt(state: State, roles: Roles) -> None:
     state.quota = Quota(roles, state.agents)
     for role in {role for framework in state.frameworks.values() for role in framework.seats}:
         weigh(state, role)
+    for framework in state.frameworks.values():
+        for request in framework.requests.values():
+            offers.queue(state, framework, request)  # Its role may have begun to borrow, or ceased.
     state.all_gained = True
 
 
 def weigh(state: State, role: str) -> None:
     for each in lineage(role):
-        state.sorter.set_role_weight(each, state.quota.roles.policy(each).weight_milli)
+        for sorter in state.sorters:
+            sorter.set_role_weight(each, state.quota.roles.policy(each).weight_milli)

@@ -9,7 +9,9 @@ from offerd.core.books.refusals import end_outgrown_waits
 from offerd.core.durations import format_duration
 from offerd.core.effects import Confirm, Forget, Kill, Launch, Save, SendUpdate
 from offerd.core.events import Acknowledged, KillAsked, LaunchUpdated, Reconciled
+from offerd.core.handlers import offers
 from offerd.core.handlers.environment import task_environment
+from offerd.core.lending.victims import Shortage
 from offerd.core.state import State
 from offerd.core.status import TRANSITIONS, Reason, Status, TaskState
 
@@ -20,7 +22,11 @@ def enter(state: State, task: Task) -> None:
     """Index a live task whose resources are set aside already."""
     agent = state.agents.by_id[task.agent_id]
     state.tasks[task.id] = agent.tasks[task.id] = task
-    state.agents.count_use(agent, task.resources, +1)
+    if task.revocable:
+        agent.loans[task.id] = task
+        state.agents.count_eviction(agent, task.evicted)
+    else:
+        state.agents.count_use(agent, task.resources, +1)
     state.task_counts[task.status.state] += 1
     if framework := state.frameworks.get(task.framework_id):
         framework.tasks[task.name] = task
@@ -33,14 +39,41 @@ def enter(state: State, task: Task) -> None:
 
 
 def launch(state: State, task: Task) -> None:
-    command = task.command or state.jobs[task.job_id].command
-    state.emit(Launch(task, command, task_environment(state, task)))
+    """A firm task starts once the room that was lent is really free."""
+    agent = state.agents.by_id[task.agent_id]
+    if agent.lent and not task.revocable and _must_wait(state, agent, task):
+        agent.deferred[task] = None
+    else:
+        agent.deferred.pop(task, None)
+        command = task.command or state.jobs[task.job_id].command
+        state.emit(Launch(task, command, task_environment(state, task)))
+
+
+def _must_wait(state: State, agent: Agent, task: Task) -> bool:
+    shortage = Shortage(state.lender, agent, task.resources)
+    leaving = [loan for loan in agent.loans.values() if loan.evicted]
+    for victim in shortage.victims(leaving):
+        evict(state, victim, "a firm task needs the room")
+    offers.rescind_unsafe_loans(state, agent, "a firm task needs the room")
+    return agent.evicting > 0 and shortage.remains_without(())
+
+
+def evict(state: State, task: Task, why: str) -> None:
+    """It may be dying already, in a grace period that is too long."""
+    if not task.evicted:
+        cause = Status(TaskState.KILLED, None, Reason.EVICTED, f"evicted because {why}")
+        task.kill_cause = task.kill_cause if task.kill_requested else cause
+        task.kill_requested = task.evicted = True
+        state.agents.count_eviction(state.agents.by_id[task.agent_id], +1)
+        state.emit(Save(task))
+        send_kill(state, task)
 
 
 def update(state: State, event: LaunchUpdated) -> None:
     agent = state.agents.by_id.get(event.agent_id)
     task = agent.tasks.get(event.launch_id) if agent else None
     if task and event.status.state is not TaskState.UNREACHABLE:  # That is for the master to say.
+        task.usage = event.usage
         advance(state, task, event.status)
     if event.status.state.terminal:
         state.emit(Confirm(event.agent_id, event.launch_id))
@@ -49,7 +82,7 @@ def update(state: State, event: LaunchUpdated) -> None:
 def advance(state: State, task: Task, status: Status) -> None:
     if status.state not in TRANSITIONS[task.status.state]:
         return
-    if status.state is TaskState.KILLED and task.kill_cause:
+    if status.state is TaskState.KILLED and task.kill_cause and status.reason != Reason.EVICTED:
         status = replace(task.kill_cause, exit_code=status.exit_code)
     state.task_counts[task.status.state] -= 1
     state.task_counts[status.state] += 1
@@ -66,37 +99,58 @@ def advance(state: State, task: Task, status: Status) -> None:
         return
     task.ended_ms = state.now_ms
     _free(state, task, state.agents.by_id[task.agent_id])
-    if task.gang_id:
-        _leave_gang(state, task)
+    together = _leave_gang(state, task) if task.gang_id else [task]
     if framework is None:
         retire(state, task)
         return
-    state.sorter.release(framework.seats[task.role].node, task.resources.quantities)
-    if framework.info.runs_jobs:
-        state.runner_inbox.append(task)
+    seat = framework.seat_of(task)
+    seat.sorter.release(seat.node, task.resources.quantities)
+    if framework.info.runs_jobs and together:
+        state.runner_inbox.append(together)
 
 
 def _free(state: State, task: Task, agent: Agent) -> None:
     del agent.tasks[task.id]
-    state.agents.count_use(agent, task.resources, -1)
-    state.give_back(agent, task.role, task.resources)
+    state.give_back(agent, task.role, task.resources, task.revocable)
     state.time_limits.cancel(task)
-    if any(task.id in measurement.summary.by_task for measurement in agent.load.values()):
+    if agent.load:
+        state.lender.notice(agent)
+    if task.profile or any(task.id in each.summary.by_task for each in agent.load.values()):
         state.gate.review(agent)  # Its measured load leaves the estimate with it.
+    if task.revocable:
+        _end_loan(state, task, agent)
+    else:
+        state.agents.count_use(agent, task.resources, -1)
+        agent.deferred.pop(task, None)
     end_outgrown_waits(agent)
     state.reopen(agent)
 
 
-def _leave_gang(state: State, task: Task) -> None:
+def _end_loan(state: State, task: Task, agent: Agent) -> None:
+    del agent.loans[task.id]
+    state.agents.count_eviction(agent, -task.evicted)
+    if task.status.reason == Reason.EVICTED:
+        state.evictions["master" if task.evicted else "agent"] += 1
+        agent.evicted_ms = state.now_ms
+        state.lender.notice(agent)
+    deferred, agent.deferred = agent.deferred, {}
+    for each in deferred:
+        if not each.kill_requested:
+            launch(state, each)
+
+
+def _leave_gang(state: State, task: Task) -> list[Task]:
+    """Return the whole gang, if this was the last of it."""
     gang = state.gangs[task.gang_id]
     gang.live -= 1
     if not gang.live:
-        del state.gangs[task.gang_id]
-    elif task.status.state is not TaskState.FINISHED and not gang.failed:
+        return state.gangs.pop(task.gang_id).members
+    if task.status.state is not TaskState.FINISHED and not gang.failed:
         gang.failed = True
         message = f"stopped because its gang's task {task.name} ended as {task.status.state}"
         for member in gang.members:
             kill(state, member, Status(TaskState.KILLED, None, Reason.GANG_FAILED, message))
+    return []
 
 
 def enforce_time_limits(state: State) -> None:
@@ -121,11 +175,21 @@ def ask_to_kill(state: State, event: KillAsked) -> None:
 
 
 def kill(state: State, task: Task, cause: Status | None = None) -> None:
-    """The wish is stored, and repeated whenever the agent registers."""
-    if not task.status.state.terminal and not task.kill_requested:
+    """The wish is stored, and repeated whenever the agent registers.
+
+    With no cause it is the owner's wish, which overrides the master's own.
+    """
+    if not task.status.state.terminal and (
+        not task.kill_requested or (task.kill_cause and not cause)
+    ):
         task.kill_requested, task.kill_cause = True, cause
         state.emit(Save(task))
-        state.emit(Kill(task.agent_id, task.id))
+        send_kill(state, task)
+
+
+def send_kill(state: State, task: Task) -> None:
+    grace_ms = state.settings.lending.grace_ms if task.evicted else None
+    state.emit(Kill(task.agent_id, task.id, grace_ms))
 
 
 def reconcile(state: State, event: Reconciled) -> None:

@@ -25,6 +25,10 @@ class Ask:
         return Ask(request.shape, request.role, seat, request.rules, request)
 
     @property
+    def borrows(self) -> bool:
+        return self.seat.borrows if self.seat else self.rules.revocable
+
+    @property
     def at_once(self) -> int:
         """How many tasks must be placed for any to start."""
         return self.rules.gang or 1

@@ -68,6 +68,7 @@ def explain(state: State, ask: Ask) -> Explanation:
         advice = ["Start an agent: `offerd agent --work-dir DIR`."]
         return Explanation("no agent is registered", advice=advice)
     state.quota.look_afresh()
+    state.lender.catch_up()
     query = Query(state, ask, holds_ahead(state, ask))
     fits = count_fits(query)
     counts = capacity(fits)

@@ -9,6 +9,7 @@ import numpy as np
 
 from offerd.core.books.holds import Holds
 from offerd.core.books.parties import Agent, Seat
+from offerd.core.gate.pressure import charge_profile
 from offerd.core.placement.ask import Ask
 from offerd.core.placement.candidates import Candidates, Pick, SpreadCandidates
 from offerd.core.placement.query import Query
@@ -91,8 +92,12 @@ def _try(state: State, placer: Placer, singly: Ask, most: int) -> list[Pick]:
         query, search = placer.query(singly)
         if query.is_barred or not (picked := placer.pick(query, search)):
             break
-        state.set_aside(picked.agent, singly.role, picked.cut)
+        state.set_aside(picked.agent, singly.role, picked.cut, query.borrows)
+        if profile := singly.rules.profile:
+            charge_profile(state.agents, picked.agent, profile, picked.cut, +1)
         picks.append(picked)
     for agent, cut in picks:
-        state.give_back(agent, singly.role, cut)
+        state.give_back(agent, singly.role, cut, singly.borrows)
+        if profile := singly.rules.profile:
+            charge_profile(state.agents, agent, profile, cut, -1)
     return picks

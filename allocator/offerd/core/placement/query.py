@@ -9,6 +9,7 @@ from offerd.core.gate.gate import headroom_milli
 from offerd.core.names import lineage
 from offerd.core.placement.ask import Ask
 from offerd.core.placement.tally import Tally
+from offerd.core.policy.quota import UNBOUNDED
 from offerd.core.resources import Resources, take
 from offerd.core.state import State
 
@@ -19,19 +20,20 @@ class Query:
     def __init__(
         self, state: State, ask: Ask, holds: Holds = NO_HOLDS, tally: Tally | None = None
     ) -> None:
-        self.state, self.ask, self.holds = state, ask, holds
+        self.borrows = ask.borrows  # A loan is bound by no quota and no hold.
+        self.state, self.ask, self.holds = state, ask, NO_HOLDS if self.borrows else holds
         self.role, self.seat, self.rules = ask.role, ask.seat, ask.rules
         self.tally = tally or (Tally(state, ask) if ask.rules.grouped_by else None)
         self.shape, self.pooled = state.agents.split_pooled(ask.shape)
-        self.hold = self._binding(holds.agents)
-        self.allowance = state.quota.allowance(ask.role, self.hold)
+        self.hold = self._binding(self.holds.agents)
+        self.allowance = UNBOUNDED if self.borrows else state.quota.allowance(ask.role, self.hold)
         # Where the allowance falls short, only a reservation can make up the rest.
         self.shortfalls = {
             name: milli
             for name, milli in self.allowance.unreserved.items()
             if milli < ask.shape.counts.get(name, 0)
         }
-        self._is_plain = not (self.tally or self.pooled or self.hold or self.shortfalls)
+        self._is_plain = not (self.pooled or self.hold or self.shortfalls)
         self.is_barred = self._is_barred()
 
     def _binding(self, hold: AgentHold | None) -> AgentHold | None:
@@ -46,7 +48,7 @@ class Query:
         seat, rules = self.seat, self.rules
         return (
             self.ask.shape,
-            (rules.require, rules.prefer, rules.avoid, rules.scorer),
+            (rules.require, rules.prefer, rules.avoid, rules.scorer, rules.profile, self.borrows),
             self.role if self.state.agents.reserved else None,
             seat if seat and (seat.filtered or seat.yielded) else None,
             self.hold.identity if self.hold else None,
@@ -87,21 +89,26 @@ class Query:
 
     def cut(self, agent: Agent) -> Resources | None:
         """One task's resources on `agent`, by all that a pick of another task can change."""
+        if self.tally and self.is_crowded(agent):
+            return None
+        if self.borrows:
+            return None if agent.evicting else self.state.lender.cut(agent, self.shape)
         for name in agent.withheld:
             if self.headroom(agent, name) < self.shape.scalars.get(name, 0):
                 return None
         if self._is_plain and not agent.has_reservations:
             return take(agent.free, self.shape)
-        if self.tally:
-            for attribute, most in self.rules.max_per:
-                if self.tally.beside(attribute, agent) >= most:
-                    return None
         for name, milli in self.pooled.items():
             if name not in agent.pools or self.pool_left(agent.pools[name]) < milli:
                 return None
         free = self.unheld(agent)
         cut = take(self.allowance.trim(free) if self.shortfalls else free, self.shape)
         return cut + Resources(self.pooled) if cut and self.pooled else cut
+
+    def is_crowded(self, agent: Agent) -> bool:
+        """Whether `max_per` allows no further task there."""
+        tally, most_per = self.tally, self.rules.max_per
+        return bool(tally and any(tally.beside(each, agent) >= most for each, most in most_per))
 
     def unheld(self, agent: Agent) -> Resources:
         """What is free for this role, and not kept for another request."""

@@ -1,6 +1,7 @@
 """Ranks the agents where a task fits. A scorer gives 0 to 1, for one row or for many."""
 
 from collections.abc import Callable, Sequence
+from functools import reduce
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,6 +10,7 @@ from numpy.typing import NDArray
 from offerd.core.books.attributes import Mask
 from offerd.core.gate.load import GATED
 from offerd.core.placement.query import Query
+from offerd.core.resources import MILLI
 from offerd.core.risk import overload_risks
 
 RowIndexes = NDArray[np.intp]
@@ -17,6 +19,8 @@ Score = Callable[[Any], Any]  # From a row to a float, or from rows to an array.
 # Each step outweighs all that is compared after it.
 _PRIORITY_STEP = 2.0
 _BUCKET_STEP = 2.0**20
+_TINY = 1e-6
+_PRESSURE = ("cores", "ipc_cores", "traffic", "idle")
 
 
 class Lens(NamedTuple):
@@ -40,10 +44,21 @@ def spread(query: Query, lens: Lens) -> Score:
     """How empty the agent would be, on average over what the task needs."""
     table = query.state.agents
     parts = [
-        (lens.view(table.free.of(name)), need, lens.view(table.total.of(name)))
+        (_room(query, lens, name), need, lens.view(table.total.of(name)))
         for name, need in query.shape.scalars.items()
     ]
-    return lambda rows: sum([(free[rows] - n) / has[rows] for free, n, has in parts]) / len(parts)
+    return lambda rows: sum([(room(rows) - n) / has[rows] for room, n, has in parts]) / len(parts)
+
+
+def _room(query: Query, lens: Lens, name: str) -> Score:
+    table = query.state.agents
+    free, lent, credit = (
+        lens.view(each.of(name)) for each in (table.free, table.lent, table.credit)
+    )
+    if not query.borrows:
+        return lambda rows: free[rows]
+    has, larger = lens.view(table.total.of(name)), lens.larger
+    return lambda rows: -larger(lent[rows] - free[rows] - credit[rows], -has[rows])
 
 
 def safe_balance(query: Query, lens: Lens) -> Score:
@@ -70,14 +85,33 @@ def safe_overload(query: Query, lens: Lens) -> Score:
 
 def interference(query: Query, lens: Lens) -> Score:
     """Favours hosts whose tasks press least on memory. Among equals, low and steady load."""
-    quiet = lens.view(query.state.agents.scores["interference"])
-    balance = safe_balance(query, lens)
-    return lambda rows: 0.999 * quiet[rows] + 0.001 * balance(rows)
+    figures = (lens.view(query.state.agents.pressure.of(name)) for name in _PRESSURE)
+    cores, ipc_cores, traffic, idle = figures
+    profile, balance, larger = query.rules.profile, safe_balance(query, lens), lens.larger
+    own_cores = query.shape.scalars.get("cpus", 0) / MILLI if profile else 0
+    own_ipc, own_traffic = (
+        (profile.ipc, profile.mem_read + profile.mem_write) if profile else (0, 0)
+    )
+
+    def score(rows: Any) -> Any:
+        ipc = (ipc_cores[rows] + own_ipc * own_cores) / larger(cores[rows] + own_cores, _TINY)
+        merit = ipc * idle[rows]
+        # This is `merit / traffic`, mapped into 0 to 1.
+        quiet = merit / larger(merit + traffic[rows] + own_traffic, _TINY)
+        return (1 - _TINY) * quiet + _TINY * balance(rows)
+
+    return score
 
 
 def _mu(query: Query, lens: Lens, name: str, plus: Any = 0) -> Score:
     """The load to expect with the task there. It follows `free` as tasks are booked."""
     table, need = query.state.agents, query.shape.scalars.get(name, 0)
+    if query.borrows:  # Lending stops at about the threshold.
+        room, has = _room(query, lens, name), lens.view(np.maximum(table.total.of(name), 1))
+        when_full = lens.view(
+            np.full(len(table.rows), query.state.lender.budgets[name].threshold) + plus
+        )
+        return lambda rows: when_full[rows] - (room(rows) - need) / has[rows]
     when_full = lens.view(table.mu_when_full[name] + plus)
     free, per_milli = lens.view(table.free.of(name)), lens.view(table.mu_per_milli[name])
     return lambda rows: when_full[rows] - (free[rows] - need) * per_milli[rows]
@@ -98,6 +132,19 @@ def buckets(rows: int, prefer: Sequence[Mask], avoid: Sequence[Mask]) -> NDArray
     return sum(prefer, zeros) * (len(avoid) + 1) - sum(avoid, zeros)
 
 
+def _unwise_for_loans(query: Query) -> list[Mask]:
+    """Firm work keeps off hosts where it would evict, and loans off those that just did."""
+    table, lender = query.state.agents, query.state.lender
+    if query.borrows:
+        return [table.flags.of("evicted")]
+    lent = {name: each > 0 for name in query.shape.counts if (each := table.lent.of(name)).any()}
+    if not lent:
+        return []
+    lender.catch_up()
+    short = (lent[k] & (lender.all_lendable(k) < query.shape.counts[k]) for k in lent)
+    return [reduce(np.logical_or, short), *(lent[name] for name in lent if name == "gpus")]
+
+
 class Ranking:
     """Compares in turn what is preferred, what is avoided, the spread, and the score."""
 
@@ -112,6 +159,7 @@ class Ranking:
         unwise = [~table.flags.of("measured")]  # Unknown load is not zero load.
         if "gpus" in table.total and "gpus" not in query.shape.scalars:
             unwise += [table.total["gpus"] > 0] * 2  # Their CPUs are what makes the GPUs usable.
+        unwise += _unwise_for_loans(query)
         asked = (
             buckets(len(table.rows), prefer, avoid) * (len(unwise) + 1) if prefer or avoid else 0
         )

@@ -23,10 +23,10 @@ class Standing:
 def standing(state: State, ask: Ask) -> Standing | None:
     if ask.seat is None:
         return None
-    order = [s for s in state.sorter.order(inactive_too=True) if s.wants_offers or s is ask.seat]
+    order = [s for s in ask.seat.sorter.order(inactive_too=True) if s.wants_offers or s is ask.seat]
     index = order.index(ask.seat)
     ahead = [seat.framework.info.name for seat in order[: min(index, _MOST_NAMED)]]
-    return Standing(index + 1, len(order), state.sorter.dominant_share(ask.seat.node), ahead)
+    return Standing(index + 1, len(order), ask.seat.sorter.dominant_share(ask.seat.node), ahead)
 
 
 def holds_ahead(state: State, ask: Ask) -> Holds:

@@ -114,6 +114,11 @@ class Quota:
             for name, milli in self.roles.policy(each).limit.items():
                 yield each, name, milli
 
+    def is_at_limit(self, role: str, needs: Quantities) -> bool:
+        """Whether some limit leaves no room for this much."""
+        room = self.allowance(role, None).in_all
+        return any(needs.get(name, 0) > milli for name, milli in room.items())
+
     def held(self, role: str, name: str) -> int:
         return self._held[role][name] if role in self._held else 0
 

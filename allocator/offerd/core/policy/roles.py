@@ -21,6 +21,7 @@ class Policy:
     limit: Quantities
     time_limit_ms: int | None
     max_time_limit_ms: int | None
+    borrow: bool
 
 
 class Roles:
@@ -44,6 +45,9 @@ class Roles:
         defaults = (self.policy(each).time_limit_ms for each in lineage(role))
         wanted_ms = asked_ms or next(filter(None, defaults), None)
         return min(filter(None, (wanted_ms, self._longest(role)[0])), default=None)
+
+    def may_borrow(self, role: str) -> bool:
+        return self.has_quota and any(self.policy(each).borrow for each in lineage(role))
 
     def check_time_limit(self, role: str, asked_ms: int | None) -> None:
         self._check_time_limit(role, asked_ms, "a time limit")
@@ -72,6 +76,7 @@ class Roles:
             limit={**defaults.limit, **own.limit},
             time_limit_ms=own.time_limit_ms or defaults.time_limit_ms,
             max_time_limit_ms=own.max_time_limit_ms or defaults.max_time_limit_ms,
+            borrow=bool(defaults.borrow if own.borrow is None else own.borrow),
         )
 
     def _check_guarantees(self) -> dict[str, Quantities]:

@@ -102,7 +102,7 @@ class ClassicOffers:
     def _is_useful(self, seat: Seat, amounts: Quantities) -> bool:
         """What was cut down must keep both CPU and memory, unless the framework says otherwise."""
         if (own := seat.framework.info.minimum_offer) is not None:
-            return _meets(own, amounts)
+            return meets(own, amounts)
         least, total = self._state.settings.minimum_offer.scalars, self._state.agents.total
         return all(amounts.get(name, 0) >= least.get(name, 1) for name in GATED if name in total)
 
@@ -123,10 +123,10 @@ class ClassicOffers:
             cut = cap(cut, name, max(headroom, 0))
         if hold and not self._is_useful(seat, cut.quantities):
             return None
-        return cut if _meets(minimum, cut.quantities) else None
+        return cut if meets(minimum, cut.quantities) else None
 
 
-def _meets(minimum: Resources, amounts: Quantities) -> bool:
+def meets(minimum: Resources, amounts: Quantities) -> bool:
     for name, least in minimum.scalars.items():
         if amounts.get(name, 0) >= least:
             return True

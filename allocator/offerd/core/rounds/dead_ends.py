@@ -10,7 +10,7 @@ from offerd.core.placement.query import Query
 from offerd.core.resources import Resources
 from offerd.core.state import Failure, State
 
-_FEW_AGENTS = 16  # Checking this many one by one is quicker than a scan.
+FEW_AGENTS = 16  # Checking this many one by one is quicker than a scan.
 
 
 class DeadEnds:
@@ -34,7 +34,7 @@ class DeadEnds:
 
     def is_still_stuck(self, request: Request, query: Query) -> bool:
         failure = self._state.stuck.get(request)
-        if not failure or len(self._gained) > _FEW_AGENTS or failure.key != query.key:
+        if not failure or len(self._gained) > FEW_AGENTS or failure.key != query.key:
             return False
         return not any(map(query.cut, self._gained))
 
@@ -46,7 +46,7 @@ class DeadEnds:
         self._room.clear()
 
     def _gained_room_for(self, shape: Resources) -> bool:
-        if len(self._gained) > _FEW_AGENTS:
+        if len(self._gained) > FEW_AGENTS:
             return True
         for agent in self._gained:
             free = agent.free.counts

@@ -3,12 +3,14 @@
 from collections import Counter
 
 from offerd.core.books.parties import Agent, Offer, Seat
-from offerd.core.books.refusals import count_turn, end_waits
+from offerd.core.books.refusals import count_turn, end_wait
 from offerd.core.handlers import offers
 from offerd.core.rounds.classic import ClassicOffers
 from offerd.core.rounds.declared import DeclaredOffers
+from offerd.core.rounds.loans import ClassicLoans, DeclaredLoans
+from offerd.core.rounds.rebalance import rebalance
 from offerd.core.rounds.take_back import take_back
-from offerd.core.sorter import Node
+from offerd.core.sorter import Node, Sorter
 from offerd.core.state import State
 
 
@@ -45,30 +47,52 @@ def _run_pass(state: State, gained: dict[Agent, None]) -> list[Offer]:
         state.quota.look_afresh()
         # Headroom keeps an amount for a guarantee, but only going first gets it in one piece.
         if any(state.quota.claimed.values()):
-            _take_turns(state, classic, declared, only_if_owed=True)
-        _take_turns(state, classic, declared, only_if_owed=False)
+            _take_turns(state.sorter, classic, declared, only_if_owed=True)
+        _take_turns(state.sorter, classic, declared, only_if_owed=False)
     state.stuck, state.holds = declared.dead_ends.stuck, declared.placer.holds
     state.next_overdue_ms = declared.next_overdue_ms
     state.held_back = [agent for agent in open_agents if agent.free] if classic.held_back else []
 
-    for offer in declared.made:
-        assert offer.request
-        offers.queue(state, offer.seat, offer.request)
     made = [*classic.made, *declared.made]
+    _requeue(state, declared)
+    made += _lend(state, open_agents, gained)
     for offer in made:
         agent = offer.agent
         state.offered.record(offer.seat.framework, agent, offer.resources.quantities, state.now_ms)
         if count_turn(agent):
             state.gained[agent] = None
-    _stop_waiting_for_nobody(state, open_agents, {offer.agent for offer in classic.made})
+    _stop_waiting_for_nobody(state, open_agents, {each.agent for each in made if not each.request})
     return made
 
 
+def _lend(state: State, open_agents: list[Agent], gained: dict[Agent, None]) -> list[Offer]:
+    if not state.loan_sorter.active:
+        state.stuck_loans = set()
+        return []
+    state.lender.catch_up()
+    classic, declared = ClassicLoans(state, open_agents), DeclaredLoans(state, gained)
+    _take_turns(state.loan_sorter, classic, declared, only_if_owed=False)
+    _requeue(state, declared)
+    state.stuck_loans = declared.stuck
+    due_ms = filter(None, (state.next_overdue_ms, declared.next_overdue_ms))
+    state.next_overdue_ms = min(due_ms, default=None)
+    for ask in declared.overdue:
+        if rebalance(state, ask):
+            break  # Shares mislead until those have ended.
+    return [*classic.made, *declared.made]
+
+
+def _requeue(state: State, declared: DeclaredOffers) -> None:
+    for offer in declared.made:
+        assert offer.request
+        offers.queue(state, offer.seat.framework, offer.request)
+
+
 def _take_turns(
-    state: State, classic: ClassicOffers, declared: DeclaredOffers, only_if_owed: bool
+    sorter: Sorter[Seat], classic: ClassicOffers, declared: DeclaredOffers, only_if_owed: bool
 ) -> None:
     done: Counter[Node[Seat]] = Counter()
-    for seat in state.sorter.turns(done):
+    for seat in sorter.turns(done):
         if seat.framework.info.declares_requests:
             served = declared.serve(seat, only_if_owed)
         else:
@@ -81,6 +105,7 @@ def _take_turns(
 def _stop_waiting_for_nobody(state: State, open_agents: list[Agent], taken: set[Agent]) -> None:
     """No rival wants what is left on these agents, so those who yielded may have it."""
     for agent in open_agents:
-        if agent.turns and agent not in taken and agent.free:
-            end_waits(agent)
-            state.gained[agent] = None
+        if agent.turns and agent not in taken:
+            for seat in [seat for seat in agent.turns if agent.free or seat.borrows]:
+                end_wait(seat, agent)
+                state.gained[agent] = None

@@ -44,12 +44,12 @@ def _openings(query: Query, agent: Agent) -> Iterator[tuple[Place, Place]]:
     ):
         return
     room = dict.fromkeys(needs, 0)
-    for resources in (agent.free, *(offer.resources for offer in agent.offers.values())):
+    for resources in (agent.free, *(offer.resources for offer in agent.firm_offers)):
         _add_usable(room, resources, query, agent)
     for name in needs.keys() & agent.withheld.keys():
         room[name] -= agent.withheld[name]
     now = dict(room)
-    endings = sorted(agent.tasks.values(), key=lambda task: -(task.deadline_ms or UNKNOWN_MS))
+    endings = sorted(agent.firm_tasks, key=lambda task: -(task.deadline_ms or UNKNOWN_MS))
     ready_ms, oldest_ms = 0, UNKNOWN_MS
     for count in range(1, 2 if query.shape.discrete else query.ask.at_once + 1):
         shortfall = 0.0

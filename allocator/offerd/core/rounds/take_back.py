@@ -67,4 +67,4 @@ def _as_if_returned(state: State, ripe: list[Offer]) -> Iterator[None]:
 
 
 def _is_ripe(state: State, offer: Offer) -> bool:
-    return offer.request is None and offer.id not in state.young_offers
+    return offer.request is None and not offer.seat.borrows and offer.id not in state.young_offers

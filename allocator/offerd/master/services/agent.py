@@ -6,12 +6,12 @@ from functools import partial
 from offerd import wire
 from offerd.core import events
 from offerd.core.books.records import AgentInfo
-from offerd.core.gate.load import GATED, Contention, Summary
 from offerd.core.names import check_name
 from offerd.core.status import Reason, TaskState
 from offerd.errors import Forbidden, Invalid
 from offerd.master.access.records import Kind, hash_secret
 from offerd.master.clock import now_ms
+from offerd.master.reports import decode_load
 from offerd.master.services.guard import Call, Service, rpc
 from offerd.master.shell import Shell
 from offerd.master.streams import Stream
@@ -69,6 +69,7 @@ def _part(shell: Shell, info: AgentInfo, transient: bool) -> None:
 
 
 def _terms(shell: Shell) -> agent_pb2.Registered:
+    lending = shell.config.lending
     return agent_pb2.Registered(
         epoch=shell.state.epoch,
         version=VERSION,
@@ -77,6 +78,14 @@ def _terms(shell: Shell) -> agent_pb2.Registered:
         window_seconds=shell.config.gate.window_ms / 1000,
         lease_seconds=shell.config.lease_ms / 1000,
         masters=shell.masters,
+        lending=agent_pb2.LendingTerms(
+            window_seconds=lending.window_ms / 1000,
+            cpus_threshold=lending.cpus.threshold,
+            mem_threshold=lending.mem.threshold,
+            cpu_pressure_seconds=lending.cpu_pressure_ms / 1000,
+            grace_seconds=lending.grace_ms / 1000,
+            gate_mode=shell.config.gate.mode,
+        ),
     )
 
 
@@ -91,11 +100,12 @@ def _receive(
         shell.agents.draft(agent_id).heard_clock_ms = message.clock_ms
         shell.flush_soon()
     for update in message.updates:
-        event = events.LaunchUpdated(agent_id, update.launch_id, wire.decode_status(update.status))
+        status, usage = wire.decode_status(update.status), wire.decode_usage(update.usage)
+        event = events.LaunchUpdated(agent_id, update.launch_id, status, usage)
         _time_launch(shell, event)
         shell.apply(event)
     if message.HasField("load"):
-        shell.apply(_decode_load(agent_id, message.load))
+        shell.apply(decode_load(agent_id, message.load))
     for chunk in message.output:
         shell.relay.receive(agent_id, chunk)
 
@@ -117,18 +127,5 @@ def _decode_info(message: agent_pb2.Register) -> AgentInfo:
         attributes=dict(message.attributes),
         version=message.version,
         boot_id=message.boot_id,
+        isolation=message.isolation,
     )
-
-
-def _decode_load(agent_id: str, report: agent_pb2.LoadReport) -> events.LoadReported:
-    summaries = {}
-    for name in GATED:
-        if report.HasField(name):
-            each = getattr(report, name)
-            by_task = {launch.launch_id: getattr(launch, name) for launch in report.launches}
-            summaries[name] = Summary(
-                each.capacity, each.mean, each.deviation, each.forecast, by_task
-            )
-    known = {field.name: value for field, value in report.contention.ListFields()}
-    contention = Contention(**known) if known else None
-    return events.LoadReported(agent_id, summaries, contention, report.busy_gpus)

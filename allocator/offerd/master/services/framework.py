@@ -122,6 +122,7 @@ def _decode_info(
         failover_ms=parse_duration(hello.failover_seconds) if has_failover else DEFAULT_FAILOVER_MS,
         minimum_offer=minimum,
         principal=principal,
+        accepts_revocable=hello.accepts_revocable,
         declares_requests=hello.declares_requests,
         offer_constraints={
             each.role or roles[0]: _decode_constraints(each) for each in hello.offer_constraints

@@ -72,7 +72,7 @@ class OperatorService(Service, operator_pb2_grpc.OperatorServiceServicer):
                 if sent:
                     await changed.wait()
                 changed.clear()
-                progress = work.progress(find_work(shell.state, full_id))
+                progress = work.progress(shell.state, find_work(shell.state, full_id))
                 if progress != sent:
                     await call.write(sent := progress)
                 if progress.total > 1 and not progress.done:
@@ -200,6 +200,9 @@ def _kill(call: Call, subject: Subject) -> int:
         case Job():
             stopped = subject.pending + subject.live
             shell.apply(events.JobKilled(subject.id))
+        case Task() if subject.job_id:
+            stopped = int(subject.requeued or not subject.status.state.terminal)
+            shell.apply(events.JobKilled(subject.job_id, subject.index))
         case Task():
             stopped = int(not subject.status.state.terminal)
             if stopped and subject.framework_id in shell.state.frameworks:
@@ -223,4 +226,6 @@ def _kill(call: Call, subject: Subject) -> int:
 
 def _record_id(subject: Job | Task | Unplaced) -> str:
     """The record that changes whenever `subject` starts or ends."""
+    if isinstance(subject, Task):
+        return subject.job_id or subject.id
     return subject.job.id if isinstance(subject, Unplaced) else subject.id

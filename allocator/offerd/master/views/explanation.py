@@ -11,11 +11,13 @@ from offerd.core.names import DEFAULT_ROLE, check_role
 from offerd.core.placement.ask import Ask
 from offerd.core.placement.explain import explain
 from offerd.core.resources import Resources
+from offerd.core.rules import Rules
 from offerd.core.state import State
 from offerd.errors import Invalid
 from offerd.master.lookup import Subject, Unplaced
 from offerd.v1 import operator_pb2
 
+_BEYOND_LIMIT = "it is beyond its role's limit, so it borrows: "
 _NOT_WAITING = "nothing is waiting; of one more such task, "
 
 
@@ -23,16 +25,21 @@ def explain_subject(state: State, subject: Subject) -> operator_pb2.ExplainRespo
     match subject:
         case (Job() as job) | Unplaced(job):
             runner = state.frameworks[runner_id(job.user, job.role)]
-            ask = Ask(
-                job.shape, job.role, runner.seats[job.role], job.rules, runner.requests.get(job.id)
-            )
-            return explain_ask(state, ask, job.pending, "" if job.pending else _NOT_WAITING)
+            seat = _seat_for(state, runner, job.role, job.shape, job.rules)
+            ask = Ask(job.shape, job.role, seat, job.rules, runner.requests.get(job.id))
+            preface = _BEYOND_LIMIT if seat.borrows and not job.rules.revocable else ""
+            return explain_ask(state, ask, job.pending, preface if job.pending else _NOT_WAITING)
+        case Task() if subject.requeued:
+            return explain_subject(state, state.jobs[subject.job_id])
         case Task():
             shape = Resources(dict(subject.resources.counts))
-            preface = f"the task is {subject.status.state}; of one more like it, "
-            return explain_ask(state, Ask(shape, subject.role), preface=preface)
+            agent, doing = state.agents.by_id.get(subject.agent_id), f"is {subject.status.state}"
+            if agent and subject in agent.deferred:
+                doing = f"starts once {agent.evicting} evicted tasks have left {agent.info.name}"
+            ask = Ask(shape, subject.role, rules=Rules(revocable=subject.revocable))
+            return explain_ask(state, ask, preface=f"the task {doing}; of one more like it, ")
         case Framework():
-            seats = list(subject.seats.values())
+            seats = subject.all_seats
             return _explain_seat(state, next((each for each in seats if each.waiting), seats[0]))
 
 
@@ -43,7 +50,15 @@ def explain_hypothetical(
     role = check_role(request.role or DEFAULT_ROLE)
     check_wish(state, shape, role, rules)
     runner = state.frameworks.get(runner_id(request.user, role))
-    return explain_ask(state, Ask(shape, role, runner.seats[role] if runner else None, rules))
+    seat = _seat_for(state, runner, role, shape, rules) if runner else None
+    preface = _BEYOND_LIMIT if seat and seat.borrows and not rules.revocable else ""
+    return explain_ask(state, Ask(shape, role, seat, rules), preface=preface)
+
+
+def _seat_for(state: State, runner: Framework, role: str, shape: Resources, rules: Rules) -> Seat:
+    quota, needs = state.quota, Ask(shape, role, rules=rules).needs_at_once
+    overflows = quota.roles.may_borrow(role) and quota.is_at_limit(role, needs)
+    return runner.seats[role].twin if rules.revocable or overflows else runner.seats[role]
 
 
 def _explain_seat(state: State, seat: Seat) -> operator_pb2.ExplainResponse:

@@ -11,8 +11,9 @@ from offerd.v1 import operator_pb2
 
 
 def describe_agent(state: State, agent: Agent) -> operator_pb2.Agent:
+    state.lender.review(agent)
     info, reported_ms = agent.info, agent.reported_ms
-    offered = sum((own_part(agent, offer.resources) for offer in agent.offers.values()), EMPTY)
+    offered = sum((own_part(agent, offer.resources) for offer in agent.firm_offers), EMPTY)
     load = {
         name: operator_pb2.AgentLoad(
             capacity=estimate.capacity,
@@ -38,6 +39,9 @@ def describe_agent(state: State, agent: Agent) -> operator_pb2.Agent:
         report_age_seconds=None if reported_ms is None else (state.now_ms - reported_ms) / 1000,
         load=load,
         busy_gpus=agent.busy_gpus,
+        isolation=info.isolation,
+        lent=wire.encode_resources(agent.lent),
+        lendable=amounts(state.lender.everything(agent).quantities),
         drain_reason=agent.drain.reason if agent.drain else "",
     )
 
@@ -61,6 +65,7 @@ def describe_seat(state: State, seat: Seat) -> operator_pb2.Framework:
         offered=amounts(offered),
         running=sum(not task.status.state.terminal for task in tasks),
         pending=seat.pending,
+        borrowed=amounts(seat.twin.node.held),
     )
 
 

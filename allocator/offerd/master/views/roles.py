@@ -14,7 +14,7 @@ from offerd.master.views.parties import amounts
 from offerd.schema import check_model
 from offerd.v1.operator_pb2 import Role, RolePolicy, SetRoleRequest
 
-_INHERITABLE = ("weight", "limit", "time_limit", "max_time_limit")
+_INHERITABLE = ("weight", "limit", "time_limit", "max_time_limit", "borrow")
 _FIELDS = (*_INHERITABLE, "guarantee", "children", *(f"children.{each}" for each in _INHERITABLE))
 
 
@@ -29,6 +29,7 @@ def describe_roles(state: State, names: Iterable[str]) -> list[Role]:
     reserved, rows = _reservations(state), []
     for name in names:
         node = state.sorter.role_node(name)
+        loans = state.loan_sorter.role_node(name)
         own = node.children.get(OWN_CLIENTS) if node else None
         row = Role(
             name=name,
@@ -36,6 +37,7 @@ def describe_roles(state: State, names: Iterable[str]) -> list[Role]:
             dominant_share=state.sorter.dominant_share(node) if node else 0,
             used=amounts(node.held if node else {}),
             reserved=amounts(reserved.get(name, {})),
+            borrowed=amounts(loans.held if loans else {}),
             frameworks=len(own.children) if own else 0,
         )
         rows.append(row)
@@ -62,7 +64,9 @@ def _encode_policy(state: State, role: str) -> RolePolicy:
         limit=_with_zeros(policy.limit),
         time_limit_seconds=_seconds(policy.time_limit_ms),
         max_time_limit_seconds=_seconds(policy.max_time_limit_ms),
+        borrow=policy.borrow,
         children=RolePolicy(
+            borrow=children.borrow,
             weight=children.weight,
             limit=_with_zeros(children.limit),
             time_limit_seconds=_seconds(children.time_limit_ms),
@@ -101,6 +105,7 @@ def _as_document(policy: RolePolicy) -> dict[str, Any]:
     given = {field.name: value for field, value in policy.ListFields()}
     return {
         "weight": given.get("weight"),
+        "borrow": given.get("borrow"),
         "guarantee": _as_text(policy.guarantee),
         "limit": _as_text(policy.limit),
         "time_limit": given.get("time_limit_seconds"),

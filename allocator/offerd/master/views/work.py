@@ -1,13 +1,14 @@
 """Tasks, and the progress of jobs."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
 from typing import NamedTuple
 
 from offerd import wire
 from offerd.core.books.parties import Framework
-from offerd.core.books.records import Job, Task
+from offerd.core.books.records import Attempt, Job, Task
 from offerd.core.handlers.jobs import CANCELLED, runner_id, runner_name
+from offerd.core.sizing import suggest_request
 from offerd.core.state import State
 from offerd.core.status import LIVE, Status, TaskState
 from offerd.master.lookup import Subject, Unplaced, id_of
@@ -32,12 +33,15 @@ def list_tasks(state: State, subject: Subject | None) -> Listing:
     if isinstance(subject, Framework):
         tasks = [task for task in tasks if task.framework_id == subject.info.id]
         jobs = [job for job in jobs if runner_id(job.user, job.role) == subject.info.id]
-    live = [task for task in tasks if task.ended_ms is None]
-    ended = sorted((t for t in tasks if t.ended_ms is not None), key=lambda t: -(t.ended_ms or 0))
-    waiting = [_unplaced(job, job.launched) for job in jobs if job.pending]
+    live = [task for task in tasks if task.ended_ms is None or task.requeued]
+    ended = sorted(
+        (t for t in tasks if t.ended_ms is not None and not t.requeued),
+        key=lambda t: -(t.ended_ms or 0),
+    )
+    waiting = [_unplaced(job, job.launched) for job in jobs if job.pending > job.requeued]
     # One row stands for all that a job lost before they were placed.
     cancelled = [Unplaced(job, job.launched) for job in reversed(jobs) if job.cancelled]
-    total = len(tasks) + sum(job.pending for job in jobs) + len(cancelled)
+    total = len(tasks) + sum(job.pending - job.requeued for job in jobs) + len(cancelled)
     return Listing(total, chain(live, *waiting, ended, cancelled))
 
 
@@ -47,16 +51,9 @@ def _unplaced(job: Job, first: int) -> Iterator[Unplaced]:
 
 def describe_task(state: State, task: Task | Unplaced) -> operator_pb2.Task:
     if isinstance(task, Unplaced):
-        job = task.job
-        return operator_pb2.Task(
-            id=id_of(task),
-            name=job.name,
-            job_id=job.id,
-            framework=runner_name(job),
-            role=job.role,
-            status=wire.encode_status(status_of(task)),
-            resources=wire.encode_resources(job.shape),
-        )
+        return _describe_waiting(task, task.job, ())
+    if task.requeued:
+        return _describe_waiting(task, state.jobs[task.job_id], (*task.earlier, task.as_attempt()))
     return operator_pb2.Task(
         id=id_of(task),
         name=state.jobs[task.job_id].name if task.job_id in state.jobs else task.name,
@@ -67,35 +64,93 @@ def describe_task(state: State, task: Task | Unplaced) -> operator_pb2.Task:
         agent=task.agent_name,
         resources=wire.encode_resources(task.resources),
         launched_at=task.launched_ms / 1000,
-        ended_at=None if task.ended_ms is None else task.ended_ms / 1000,
+        started_at=_seconds(task.started_ms),
+        ended_at=_seconds(task.ended_ms),
         hostname=task.hostname,
-        deadline_at=task.deadline_ms and task.deadline_ms / 1000,
+        deadline_at=_seconds(task.deadline_ms),
+        revocable=task.revocable,
+        attempt=task.attempt,
+        earlier=map(_describe_attempt, task.earlier),
+        used=_in_use(state, task),
+        usage=wire.encode_usage(task.usage),
     )
+
+
+def _describe_waiting(
+    task: Task | Unplaced, job: Job, earlier: Sequence[Attempt]
+) -> operator_pb2.Task:
+    return operator_pb2.Task(
+        id=id_of(task),
+        name=job.name,
+        job_id=job.id,
+        framework=runner_name(job),
+        role=job.role,
+        status=wire.encode_status(status_of(task)),
+        resources=wire.encode_resources(job.shape),
+        revocable=job.rules.revocable,
+        attempt=earlier[-1].number + 1 if earlier else 1,
+        earlier=map(_describe_attempt, earlier),
+    )
+
+
+def _describe_attempt(attempt: Attempt) -> operator_pb2.Attempt:
+    return operator_pb2.Attempt(
+        number=attempt.number,
+        agent=attempt.agent_name,
+        launched_at=attempt.launched_ms / 1000,
+        started_at=_seconds(attempt.started_ms),
+        ended_at=_seconds(attempt.ended_ms),
+        status=wire.encode_status(attempt.status),
+    )
+
+
+def _in_use(state: State, task: Task) -> dict[str, float]:
+    agent = state.agents.by_id.get(task.agent_id)
+    if agent is None or task.ended_ms is not None:
+        return {}
+    return {
+        name: parts[task.id]
+        for name, each in agent.load.items()
+        if each.fresh
+        and task.id in (parts := each.summary.by_loan if task.revocable else each.summary.by_task)
+    }
+
+
+def _seconds(time_ms: int | None) -> float | None:
+    return None if time_ms is None else time_ms / 1000
 
 
 def status_of(task: Task | Unplaced) -> Status:
     if isinstance(task, Task):
-        return task.status
+        return _PENDING if task.requeued else task.status
     return CANCELLED if task.job.cancelled else _PENDING
 
 
-def progress(subject: Job | Task | Unplaced) -> operator_pb2.WatchResponse:
+def progress(state: State, subject: Job | Task | Unplaced) -> operator_pb2.WatchResponse:
+    usage = None if isinstance(subject, Unplaced) else subject.usage
     if isinstance(subject, Job):
         counts = {TaskState.PENDING: subject.pending, TaskState.RUNNING: subject.live}
         counts |= subject.outcomes
         counts[TaskState.KILLED] = counts.get(TaskState.KILLED, 0) + subject.cancelled
-        failure = subject.first_failure
+        failure, requested = subject.first_failure, subject.shape
     else:
         status = status_of(subject)
-        counts = {TaskState.RUNNING if status.state in LIVE else status.state: 1}
+        # A job's gang may yet run again, until all of it has ended.
+        in_gang = isinstance(subject, Task) and subject.job_id and subject.gang_id in state.gangs
+        counts = {TaskState.RUNNING if in_gang or status.state in LIVE else status.state: 1}
         failed = status.state.terminal and status.state is not TaskState.FINISHED
         failure = status if failed else None
+        requested = subject.resources if isinstance(subject, Task) else subject.job.shape
+    done = not any(count for each, count in counts.items() if not each.terminal)
     response = operator_pb2.WatchResponse(
         id=id_of(subject),
         total=sum(counts.values()),
-        done=not any(count for state, count in counts.items() if not state.terminal),
+        done=done,
         first_failure=wire.encode_status(failure) if failure else None,
+        usage=wire.encode_usage(usage),
+        requested=wire.encode_resources(requested),
+        suggested=suggest_request(usage, requested, failure) if usage and done else {},
     )
-    for state, count in counts.items():
-        setattr(response, state, count)
+    for each, count in counts.items():
+        setattr(response, each, count)
     return response

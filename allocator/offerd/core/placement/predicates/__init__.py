@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from offerd.core.books.attributes import Mask
 from offerd.core.books.table import Counts
-from offerd.core.placement.predicates import fitness, load, promises, room
+from offerd.core.placement.predicates import fitness, load, loans, promises, room
 from offerd.core.placement.predicates.base import Predicate
 from offerd.core.placement.query import Query
 
@@ -32,11 +32,25 @@ PREDICATES: tuple[Predicate, ...] = (
     promises.WithinQuota(),
     promises.NotHeld(),
 )
-_LASTING = tuple(predicate for predicate in PREDICATES if not predicate.by_amount)
+LOAN_PREDICATES: tuple[Predicate, ...] = (
+    fitness.Connected(),
+    fitness.NotDraining(),
+    fitness.MeetsConstraints(),
+    loans.LargeEnough(),
+    fitness.NotFiltered(),
+    fitness.NotTooMany(),
+    fitness.HasTurn(),
+    loans.CanLend(),
+)
+PREDICATE_NAMES = tuple(dict.fromkeys(each.name for each in (*PREDICATES, *LOAN_PREDICATES)))
 
 
-def count_fits(query: Query, predicates: Sequence[Predicate] = PREDICATES) -> Fits:
-    opinions = ((predicate, predicate.count(query)) for predicate in predicates)
+def count_fits(query: Query, lasting_only: bool = False) -> Fits:
+    opinions = (
+        (predicate, predicate.count(query))
+        for predicate in (LOAN_PREDICATES if query.borrows else PREDICATES)
+        if not (lasting_only and predicate.by_amount)
+    )
     return [(predicate, counts) for predicate, counts in opinions if counts is not None]
 
 
@@ -46,7 +60,7 @@ def capacity(fits: Fits) -> Counts:
 
 def eligible(query: Query) -> Mask:
     """The agents where only room can be lacking."""
-    return capacity(count_fits(query, _LASTING)) > 0
+    return capacity(count_fits(query, lasting_only=True)) > 0
 
 
 def rejections(query: Query, fits: Fits) -> Iterator[tuple[Predicate, NDArray[np.intp]]]:

@@ -80,7 +80,7 @@ class NotOnOffer(Predicate):
         return times(query.state.agents.free, query.shape.counts)
 
     def why(self, query: Query, agent: Agent) -> str:
-        holders = sorted({offer.seat.framework.info.name for offer in agent.offers.values()})
+        holders = sorted({offer.seat.framework.info.name for offer in agent.firm_offers})
         return f"on offer to {', '.join(holders)}"
 
     def advice(self, query: Query, agents: Sequence[Agent]) -> str:

@@ -1,0 +1,79 @@
+"""Revocable offers. They come after all firm ones, in a DRF order of their own."""
+
+from collections.abc import Collection, Hashable, Iterator, Sequence
+
+from offerd.core.books.holds import AgentHold, Holds
+from offerd.core.books.parties import Agent, Seat
+from offerd.core.books.records import Request
+from offerd.core.placement.ask import Ask
+from offerd.core.placement.candidates import Pick
+from offerd.core.placement.placer import Search, try_gang
+from offerd.core.placement.query import Query
+from offerd.core.policy.quota import UNBOUNDED, Allowance
+from offerd.core.resources import Resources
+from offerd.core.rounds.classic import ClassicOffers, meets
+from offerd.core.rounds.dead_ends import FEW_AGENTS
+from offerd.core.rounds.declared import DeclaredOffers
+from offerd.core.state import State
+
+
+class ClassicLoans(ClassicOffers):
+    def _allowance(self, seat: Seat, holds: Holds) -> Allowance:
+        return UNBOUNDED
+
+    def _cut(
+        self, agent: Agent, seat: Seat, minimum: Resources, hold: AgentHold | None
+    ) -> Resources | None:
+        cut = self._state.lender.everything(agent)
+        return cut if cut and not agent.evicting and meets(minimum, cut.quantities) else None
+
+
+class DeclaredLoans(DeclaredOffers):
+    """Nothing is held for a loan. One that is overdue has other loans evicted instead."""
+
+    def __init__(self, state: State, gained: Collection[Agent]) -> None:
+        super().__init__(state, gained)
+        self.stuck: set[Hashable] = set()  # What fits nowhere until some agent gains.
+        self.overdue: list[Ask] = []
+
+    def _grant_each(self, seat: Seat, only_if_owed: bool) -> Iterator[bool]:
+        for request in seat.waiting:
+            ask = Ask.of(seat, request)
+            while request.unplaced > 0 and self._is_for_lending(ask):
+                query, search = self.placer.query(ask)
+                if not (picks := self._pick(query, request, search)):
+                    self._keep_waiting(ask, request)
+                    break
+                self._offer(seat, request, picks)
+                yield True
+
+    def _is_for_lending(self, ask: Ask) -> bool:
+        return ask.rules.revocable or self._state.quota.is_at_limit(ask.role, ask.needs_at_once)
+
+    def _pick(self, query: Query, request: Request, search: Search) -> Sequence[Pick]:
+        tasks = query.ask.at_once
+        if tasks in search.failed:
+            return ()
+        was_stuck = (search.key, tasks) in self._state.stuck_loans
+        if not was_stuck or len(self._gained) > FEW_AGENTS or any(map(query.cut, self._gained)):
+            if tasks == 1:
+                if picked := self.placer.pick(query, search):
+                    return (picked,)
+            elif len(picks := try_gang(self._state, query, search)) == tasks:
+                return picks
+        search.failed.add(tasks)
+        if query.is_local:
+            self.stuck.add((search.key, tasks))
+        return ()
+
+    def _keep_waiting(self, ask: Ask, request: Request) -> None:
+        state, settings = self._state, self._state.settings
+        overdue_ms = request.waiting_since_ms + settings.patience_ms
+        # Those evicted last time count in their owners' shares until they have ended.
+        pause_ms = max(settings.patience_ms, settings.lending.grace_ms + settings.tick_ms)
+        if request.rebalanced_ms:
+            overdue_ms = max(overdue_ms, request.rebalanced_ms + pause_ms)
+        if overdue_ms <= state.now_ms:
+            self.overdue.append(ask)
+        else:
+            self.next_overdue_ms = min(overdue_ms, self.next_overdue_ms or overdue_ms)
