@@ -18,6 +18,7 @@ from offerd.cli import (
     ps,
     roles,
     simulate,
+    state,
     users,
 )
 from offerd.cli.text import say
@@ -44,6 +45,7 @@ for module in (
     master,
     agent,
     simulate,
+    state,
 ):
     app.add_typer(module.commands)
 

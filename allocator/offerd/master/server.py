@@ -10,7 +10,6 @@ from pathlib import Path
 from offerd.connection import Connection
 from offerd.daemon import tune_garbage_collector
 from offerd.errors import OfferdError, Unreachable
-from offerd.master.access.records import Principal
 from offerd.master.access.tls import load_tls
 from offerd.master.addresses import advertised, bound_address, listen_on
 from offerd.master.config import MasterConfig
@@ -18,7 +17,7 @@ from offerd.master.datadir import DataDir, claim_data_dir
 from offerd.master.http import serve_http
 from offerd.master.office import Office
 from offerd.master.services.listener import serve_grpc
-from offerd.master.stores import codec
+from offerd.master.stores import location
 from offerd.master.stores.base import Member, Store
 from offerd.master.stores.sqlite import open_sqlite
 from offerd.version import VERSION
@@ -46,6 +45,10 @@ async def _start(stack: AsyncExitStack, config: MasterConfig, data_dir: Path) ->
     probe = stack.enter_context(listen_on("--listen", config.listen, anywhere))
     http = stack.enter_context(listen_on("--http", config.http, anywhere))
     home = stack.enter_context(claim_data_dir(data_dir))
+    if config.etcd.endpoints:
+        await location.check_moved(home, config.etcd)
+    else:
+        location.check_not_on_etcd(data_dir)
     address, master_id = bound_address(probe), home.master_id() if config.etcd.endpoints else ""
     public = str(advertised(address, config.advertise, tls))
     member = Member(master_id, public, home.principals(master_id))
@@ -88,17 +91,13 @@ async def _is_ready(office: Office) -> bool:
     except Unreachable as refusal:
         with suppress(Unreachable):
             own = office.member.principals
-            return bool(refusal.leader) and all([await _is_stored(office.store, p) for p in own])
+            return bool(refusal.leader) and await location.knows_tokens(office.store, own)
     return False
 
 
 async def _finish_commit(office: Office) -> None:
     with suppress(OfferdError):
         await office.shell.committed()
-
-
-async def _is_stored(store: Store, principal: Principal) -> bool:
-    return principal.token_hash.encode() in (await store.read(codec.key_of(principal)) or b"")
 
 
 def _with_members(connection: Connection, store: Store) -> Connection:

@@ -1,6 +1,5 @@
 """The stored form of records: a key, and JSON."""
 
-import json
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -61,9 +60,17 @@ def decode(key: str, value: bytes) -> Stored:
 
 def decode_all(values: Mapping[str, bytes]) -> list[Stored]:
     """The format is checked first: a newer one may not decode, or worse, may seem to."""
-    if header := values.get(key_of(Header())):
-        check_format(json.loads(header)["format"], "the stored state")
+    header_of(values)
     return [decode(key, value) for key, value in values.items()]
+
+
+def header_of(values: Mapping[str, bytes]) -> Header:
+    """Every format keeps the header's two fields."""
+    key = key_of(Header())
+    header = decode(key, values.get(key, b"{}"))
+    assert isinstance(header, Header)
+    check_format(header.format, "the stored state")
+    return header
 
 
 def check_format(version: int, what: str) -> None:

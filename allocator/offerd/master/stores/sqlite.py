@@ -45,6 +45,8 @@ class SqliteStore:
     async def load(self) -> dict[str, bytes]:
         with self._translated():
             self._check_format()
+            if not self._database.execute("SELECT 1 FROM sqlite_master").fetchone():
+                return {}  # No master has led yet.
             return dict(self._database.execute("SELECT key, value FROM records"))
 
     async def read(self, key: str) -> bytes | None:

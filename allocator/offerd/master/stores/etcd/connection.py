@@ -89,6 +89,8 @@ class Etcd:
         listing = "; ".join(f"{url}: {cause}" for url, cause in sorted(causes.items()))
         if not self._has_answered and all(map(_WRONG_CERTIFICATE.search, causes.values())):
             raise Invalid(f"TLS with etcd failed ({listing}); check ca, cert and key under [etcd]")
+        if not self._has_answered and not self._settings.cert and "https:" in listing:
+            listing += "; it may want a client certificate: cert and key under [etcd]"
         raise NoAnswer(f"cannot reach etcd ({listing})")
 
     async def _call_as_user(

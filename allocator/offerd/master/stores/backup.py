@@ -1,0 +1,83 @@
+"""The whole state as one JSON file, which either store can give and take."""
+
+import json
+import time
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import replace
+from random import Random
+
+from offerd.core.allocator import Allocator
+from offerd.core.books.records import Record
+from offerd.core.settings import Settings
+from offerd.errors import Conflict, Invalid
+from offerd.master.clock import now_ms
+from offerd.master.stores import codec
+from offerd.master.stores.base import Store
+
+FORMAT_KEY = "offerd_state_format"
+_HEADER_KEY = codec.key_of(codec.Header())
+
+
+def dump(values: Mapping[str, bytes]) -> bytes:
+    """One record a line. They are copied as they are, so a damaged one can be mended by hand."""
+    version = codec.header_of(values).format
+    lines = b",\n".join(b"%s: %s" % (json.dumps(k).encode(), values[k]) for k in sorted(values))
+    return b'{"%s": %d, "records": {\n%s\n}}\n' % (FORMAT_KEY.encode(), version, lines)
+
+
+def parse(content: bytes, name: str, settings: Settings) -> dict[str, bytes]:
+    """Return the values to store, if a master could start from them."""
+    try:
+        document = json.loads(content, object_pairs_hook=_without_repeats)
+    except (ValueError, RecursionError) as error:
+        raise Invalid(f"{name} is cut short, damaged or not an export: {error}") from None
+    version = document.get(FORMAT_KEY) if isinstance(document, dict) else None
+    if not isinstance(version, int):
+        raise Invalid(f"{name} was not written by `offerd state export`")
+    codec.check_format(version, name)
+    if not isinstance(given := document.get("records"), dict) or _HEADER_KEY not in given:
+        raise Invalid(f"{name} lacks the record {_HEADER_KEY!r}")
+    try:
+        records = codec.decode_all({key: json.dumps(each).encode() for key, each in given.items()})
+        for key, record in zip(given, records, strict=True):
+            if key != codec.key_of(record):
+                raise Invalid(f"the record {key!r} should be named {codec.key_of(record)!r}")
+        values = dict(zip(given, map(codec.encode, records), strict=True))
+        _rehearse([each for each in records if isinstance(each, Record)], settings)
+    except Invalid as error:
+        raise Invalid(f"{name}: {error}") from None
+    return values
+
+
+async def restore(store: Store, values: Mapping[str, bytes], where: str, overwrite: bool) -> None:
+    """Make `values` the whole state, in one commit."""
+    await store.lead()
+    old = await store.load()
+    if old and not overwrite:
+        raise Conflict(f"{where} holds a cluster already; pass --replace to discard it")
+    header = codec.header_of(values)
+    # Agents refuse a lower epoch than they have served, and the backup may be many terms old.
+    epoch = max(header.epoch, codec.header_of(old).epoch, int(time.time()))
+    raised = {_HEADER_KEY: codec.encode(replace(header, epoch=epoch))}
+    await store.commit({**dict.fromkeys(old), **values, **raised})
+
+
+def count_kinds(values: Mapping[str, bytes]) -> dict[str, int]:
+    return Counter(key.partition("/")[0] for key in sorted(values) if key != _HEADER_KEY)
+
+
+def _rehearse(books: list[Record], settings: Settings) -> None:
+    try:
+        Allocator(settings, Random(), records=books, now_ms=now_ms()).validate()
+    except KeyError as error:
+        raise Invalid(f"a record refers to {error}, which is missing") from None
+    except Exception as error:
+        raise Invalid(f"its records contradict each other: {error!r}") from None
+
+
+def _without_repeats(pairs: list[tuple[str, object]]) -> dict[str, object]:
+    if len(table := dict(pairs)) < len(pairs):
+        ((key, _),) = Counter(key for key, _ in pairs).most_common(1)
+        raise Invalid(f"{key!r} is given twice")
+    return table

@@ -1,0 +1,71 @@
+"""Tells which store holds a data directory's cluster, so that no master starts on the wrong one."""
+
+import asyncio
+import logging
+from pathlib import Path
+
+from offerd.connection import write_private
+from offerd.errors import Invalid, Unreachable
+from offerd.master.access.records import Principal
+from offerd.master.config import EtcdSettings
+from offerd.master.datadir import DataDir
+from offerd.master.stores import codec, sqlite
+from offerd.master.stores.base import Store
+
+log = logging.getLogger(__name__)
+
+MASTER_ID_FILE = "master-id"  # Only a master on etcd has one.
+_RETRY_SECONDS = 0.5
+
+
+def check_not_on_etcd(data_dir: Path) -> None:
+    if (marker := data_dir / MASTER_ID_FILE).exists():
+        raise Invalid(
+            f"{data_dir} belongs to a cluster whose state is in etcd; pass --etcd or the config "
+            f"that names it, or delete {marker} to do without that state"
+        )
+
+
+async def load_local(data_dir: Path) -> dict[str, bytes]:
+    """This makes no file, and does not disturb a master that runs."""
+    if not (data_dir / sqlite.FILE_NAME).is_file():
+        return {}
+    with sqlite.open_sqlite(data_dir) as store:
+        return await store.load()
+
+
+async def check_moved(home: DataDir, settings: EtcdSettings) -> None:
+    """A cluster that was in SQLite must be in etcd before its master starts there."""
+    from offerd.master.stores.etcd import open_etcd  # A lone master is spared its imports.
+
+    if (home.path / MASTER_ID_FILE).exists() or not await load_local(home.path):
+        return
+    async with open_etcd(settings) as store:
+        told = ""
+        while True:
+            try:
+                await _check_arrived(home, store, settings)
+                return
+            except Unreachable as error:
+                if str(error) != told:
+                    log.error("waiting for etcd", extra={"cause": (told := str(error))})
+                await asyncio.sleep(_RETRY_SECONDS)
+
+
+async def knows_tokens(store: Store, principals: tuple[Principal, ...]) -> bool:
+    for principal in principals:
+        if principal.token_hash.encode() not in (await store.read(codec.key_of(principal)) or b""):
+            return False
+    return True
+
+
+async def _check_arrived(home: DataDir, store: Store, settings: EtcdSettings) -> None:
+    if not await store.read(codec.key_of(codec.Header())):
+        raise Invalid(
+            f"{home.path / sqlite.FILE_NAME} holds a cluster, and etcd has none under "
+            f"{settings.prefix}; move it with `offerd state export` and `offerd state import`, "
+            "or use another --data-dir to start afresh"
+        )
+    if await knows_tokens(store, home.principals("")):
+        # With an empty id its principals keep their names, and so all that they own.
+        write_private(home.path / MASTER_ID_FILE, b"")

@@ -1,0 +1,40 @@
+"""Made `format-1.json`: `python -m tests.stores.make_fixture > tests/stores/format-1.json`.
+
+A released format's file never changes. A new format gets a file of its own.
+"""
+
+import sys
+
+from offerd.core import effects, events
+from offerd.core.command import Command
+from offerd.core.status import TaskState
+from offerd.master.access.records import AuditEntry, Kind, Principal, hash_secret
+from offerd.master.stores import backup, codec
+from tests.core.harness import Harness, rules
+
+
+def live_a_little():
+    core = Harness()
+    core.role("lab", weight=2, guarantee="cpus:1")
+    core.agent("a1", "cpus:8;mem:8192;ports:[31000-31009]", rack="r1")
+    core.agent("a2", "cpus:1;mem:1024")
+    core.send(events.Drained("a2", "new disk"))
+    core.framework("trainer", "lab", declares_requests=True, principal="ada")
+    core.request("trainer", "cpus:1;mem:64", 1)
+    core.accept("trainer")
+    command = Command(("echo", "héllo"), {"KEY": "value"}, "/tmp", at_most_once=True)
+    picky = rules(["rack=r1"], time_limit=60)
+    core.job("array", "cpus:2;mem:64", 6, role="lab", command=command, rules=picky)
+    core.finish(core.running("array")[0])
+    core.finish(core.running("array")[0], state=TaskState.FAILED)
+    for effect in core.effects:
+        if isinstance(effect, effects.Save):
+            yield effect.record
+    yield codec.Header(epoch=3)
+    yield Principal("ada", Kind.USER, hash_secret("ada's token"), ("lab",), "ada")
+    yield AuditEntry(1, 1000, "admin", "127.0.0.1", "add user", "ada", "")
+
+
+if __name__ == "__main__":
+    values = {codec.key_of(record): codec.encode(record) for record in live_a_little()}
+    sys.stdout.buffer.write(backup.dump(values))

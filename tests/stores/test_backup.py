@@ -1,0 +1,101 @@
+"""Export, import, and the stored format."""
+
+import json
+import time
+from pathlib import Path
+from typing import get_args
+
+import pytest
+
+from offerd.errors import Conflict, Invalid, NotFound
+from offerd.master.config import MasterConfig
+from offerd.master.datadir import claim_data_dir
+from offerd.master.stores import codec
+from offerd.master.stores.base import Member
+from offerd.master.stores.etcd import open_etcd
+from offerd.master.stores.transfer import export_file, import_file
+
+FIXTURE = Path(__file__).with_name("format-1.json")
+TEXT = FIXTURE.read_text()
+RECORDS = json.loads(TEXT)["records"]
+
+
+@pytest.fixture(params=["sqlite", "etcd"])
+def place(request, tmp_path):
+    if request.param == "sqlite":
+        return MasterConfig(), tmp_path / "data"
+    return MasterConfig(etcd=request.getfixturevalue("settings")), None
+
+
+def holds(new, old):
+    """Later versions may add fields."""
+    if isinstance(old, dict):
+        return all(key in new and holds(new[key], old[key]) for key in old)
+    return new == old
+
+
+def test_the_fixture_has_every_kind_of_record():
+    records = [codec.decode(key, json.dumps(each).encode()) for key, each in RECORDS.items()]
+    assert set(map(type, records)) == set(get_args(codec.Stored))
+
+
+async def test_format_1_opens_whole_with_a_later_epoch(place, tmp_path):
+    began = int(time.time())
+    await import_file(FIXTURE, *place, overwrite=False)
+    await export_file(copy := tmp_path / "copy.json", *place)
+    records = json.loads(copy.read_text())["records"]
+    assert records.keys() == RECORDS.keys()
+    assert holds(records, RECORDS | {"cluster/header": {}})
+    assert records["cluster/header"]["epoch"] >= began
+    assert copy.stat().st_mode & 0o777 == 0o600
+
+
+async def test_only_replace_discards_a_cluster(place, tmp_path):
+    empty = tmp_path / "empty.json"
+    empty.write_text('{"offerd_state_format": 1, "records": {"cluster/header": {}}}', "utf-16")
+    with pytest.raises(NotFound, match="holds no cluster"):
+        await export_file(empty, *place)
+    await import_file(FIXTURE, *place, overwrite=False)
+    with pytest.raises(Conflict, match="--replace"):
+        await import_file(empty, *place, overwrite=False)
+    await import_file(empty, *place, overwrite=True)
+    assert await export_file(tmp_path / "copy.json", *place) == {}
+
+
+async def test_import_refuses_while_a_master_runs(settings, tmp_path):
+    with claim_data_dir(tmp_path), pytest.raises(Conflict, match="another master"):
+        await import_file(FIXTURE, MasterConfig(), tmp_path, overwrite=True)
+    async with open_etcd(settings, Member("one", "one:1", ())) as store:
+        await store.lead()
+        with pytest.raises(Conflict, match="running now: one:1"):
+            await import_file(FIXTURE, MasterConfig(etcd=settings), None, overwrite=True)
+
+
+async def test_export_overwrites_only_an_export(tmp_path):
+    await import_file(FIXTURE, MasterConfig(), tmp_path, overwrite=False)
+    with pytest.raises(Conflict, match="not an earlier export"):
+        await export_file(tmp_path / "state.db", MasterConfig(), tmp_path)
+    for _ in range(2):
+        assert (await export_file(tmp_path / "copy", MasterConfig(), tmp_path))["agent"] == 2
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        (TEXT[: TEXT.rindex(",\n")], "cut short"),
+        ("[]", "not written by"),
+        (TEXT.replace('format": 1', 'format": 2'), "has format 2.*upgrade"),
+        (TEXT.replace('"format":1', '"format":2'), "has format 2.*upgrade"),
+        (TEXT.replace('"agent/a2"', '"agent/a1"'), "given twice"),
+        (TEXT.replace('"agent/a2"', '"agent/a3"'), "should be named"),
+        (TEXT.replace('"drain/', '"plug/'), "unknown kind"),
+        (TEXT.replace('"count":6', '"count":"six"'), "'job/array' is damaged"),
+        (TEXT.replace('"agent_id":"a1"', '"agent_id":"a9"'), "refers to 'a9'"),
+    ],
+    ids=lambda each: each[:20],
+)
+async def test_a_bad_file_is_refused_before_anything_is_written(tmp_path, text, cause):
+    (file := tmp_path / "bad.json").write_text(text)
+    with pytest.raises(Invalid, match=f"bad.json.*{cause}"):
+        await import_file(file, MasterConfig(), tmp_path / "data", overwrite=True)
+    assert not (tmp_path / "data").exists()

@@ -1,0 +1,66 @@
+"""What `Store` promises, of SQLite and of etcd alike."""
+
+from contextlib import asynccontextmanager
+from random import Random
+
+import pytest
+
+from offerd.master.stores.base import Member
+from offerd.master.stores.etcd import open_etcd
+from offerd.master.stores.sqlite import open_sqlite
+
+ONE = Member("one", "one:1", ())
+
+
+@pytest.fixture(params=["sqlite", "etcd"])
+def opened(request, tmp_path):
+    @asynccontextmanager
+    async def sqlite(member=None):
+        with open_sqlite(tmp_path, member) as store:
+            yield store
+
+    if request.param == "sqlite":
+        return sqlite
+    settings = request.getfixturevalue("settings")
+    return lambda member=None: open_etcd(settings, member)
+
+
+async def test_the_only_master_leads_an_empty_store(opened):
+    async with opened(ONE) as store:
+        assert await store.load() == {}
+        await store.lead()
+        store.check_lead()
+        await store.commit({})
+        assert (store.leader, list(store.members)) == (ONE, [ONE])
+        assert (await store.load(), await store.read("absent")) == ({}, None)
+
+
+async def test_anyone_reads_any_key_and_value_as_it_was_written(opened):
+    values = {"a": b"", "a/1": b"\0\xff", "a b/../é": b"x", "journal/sealed": b"y"}
+    async with opened(ONE) as store, opened() as reader:
+        await store.lead()
+        await store.commit(values | {"never there": None})
+        assert await reader.load() == values
+        assert {key: await reader.read(key) for key in values} == values
+
+
+async def test_commits_of_every_size_outlast_terms_and_restarts(opened):
+    random, expected = Random(1), {}
+    for _ in range(3):
+        async with opened(ONE) as store:
+            for keys in (1, 127, 128, 2500):
+                await store.lead()
+                changes = {f"k/{n}": random.choice([None, b"%d" % keys]) for n in range(keys - 1)}
+                changes["k"] = random.randbytes(random.choice([1, 10**6, 10**6 + 1, 3_200_000]))
+                await store.commit(changes)
+                expected = {k: v for k, v in (expected | changes).items() if v is not None}
+                assert await store.load() == expected
+                await store.resign()
+
+
+async def test_a_long_value_leaves_nothing_behind(opened):
+    async with opened(ONE) as store:
+        await store.lead()
+        for value in (b"a" * 3_500_000, b"b" * 1_500_000, None, b"c"):
+            await store.commit({"k": value})
+            assert await store.load() == ({"k": value} if value else {})
