@@ -69,6 +69,8 @@ def _rules_in_brief(rules: RulesInfo) -> Iterator[str]:
 
 
 def _rules(rules: RulesInfo) -> Iterator[str]:
+    if rules.revocable:
+        yield "revocable"
     if rules.gang:
         yield f"a gang of {rules.gang:,}"
     for verb, texts in (
@@ -82,6 +84,8 @@ def _rules(rules: RulesInfo) -> Iterator[str]:
     yield from (f"at most {most:,} per {attribute}" for attribute, most in rules.max_per.items())
     if rules.scorer:
         yield f"scored by {rules.scorer}"
+    if rules.profile:
+        yield "a profile of " + ",".join(f"{name}={x:g}" for name, x in rules.profile.items())
     if rules.time_limit_seconds:
         yield f"a time limit of {time_limit(rules.time_limit_seconds)}"
 

@@ -61,12 +61,16 @@ def set_role(
     ] = None,
     time_limit: Annotated[str | None, _own("TIME", "For tasks that name none, as in 2h.")] = None,
     max_time_limit: Annotated[str | None, _own("TIME", "The longest that a task may run.")] = None,
+    borrow: Annotated[
+        bool | None, _own("", "Run its work beyond the limit as revocable. Default: no.")
+    ] = None,
     children_weight: Annotated[str | None, _for_children("N", "As --weight.")] = None,
     children_limit: Annotated[list[str] | None, _for_children("AMOUNTS", "As --limit.")] = None,
     children_time_limit: Annotated[str | None, _for_children("TIME", "As --time-limit.")] = None,
     children_max_time_limit: Annotated[
         str | None, _for_children("TIME", "As --max-time-limit.")
     ] = None,
+    children_borrow: Annotated[bool | None, _for_children("", "As --borrow.")] = None,
     unset: Annotated[
         list[str] | None, _own("SETTING", "Remove one, such as limit. Repeatable.")
     ] = None,
@@ -80,10 +84,12 @@ def set_role(
         "limit": limit and ";".join(limit),
         "time_limit": time_limit,
         "max_time_limit": max_time_limit,
+        "borrow": borrow,
         "children_weight": children_weight,
         "children_limit": children_limit and ";".join(children_limit),
         "children_time_limit": children_time_limit,
         "children_max_time_limit": children_max_time_limit,
+        "children_borrow": children_borrow,
     }
     changes = _changes(settings, unset or ())
     group_json, group_connection = context.obj  # These flags may come before `set`, too.
@@ -115,7 +121,7 @@ def _changes(settings: dict[str, Any], unset: Iterable[str]) -> dict[str, Any]:
 
 def _print_roles(listing: Iterable[RoleInfo], as_tree: bool) -> None:
     rows = [row for role in listing for row in _rows(role, as_tree)]
-    print_table(rows, optional=("RESERVED", "TIME-LIMIT", "MAX-TIME"))
+    print_table(rows, optional=("RESERVED", "TIME-LIMIT", "MAX-TIME", "BORROWS", "BORROWED"))
 
 
 def _rows(role: RoleInfo, as_tree: bool) -> Iterator[Row]:
@@ -125,6 +131,7 @@ def _rows(role: RoleInfo, as_tree: bool) -> Iterator[Row]:
         "SHARE": f"{role.dominant_share:.1%}",
         "WEIGHT": None,
         "USED": _amounts(role.used),
+        "BORROWED": _amounts(role.borrowed),
         "GUARANTEE": _amounts(role.guarantee),
         "LIMIT": None,
         "RESERVED": _amounts(role.reserved),
@@ -137,6 +144,7 @@ def _inheritable(policy: RoleInfo | ChildDefaults) -> Row:
     return {
         "WEIGHT": policy.weight and f"{policy.weight:g}",
         "LIMIT": _amounts(policy.limit),
+        "BORROWS": "yes" if policy.borrow else None,
         "TIME-LIMIT": time_limit(policy.time_limit_seconds),
         "MAX-TIME": time_limit(policy.max_time_limit_seconds),
     }

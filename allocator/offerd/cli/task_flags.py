@@ -36,6 +36,10 @@ class TaskFlags:
         str | None,
         typer.Option(metavar="TIME", help="Kill a task after 90s, 15m, 2h... Default: the role's."),
     ] = None
+    revocable: Annotated[
+        bool,
+        typer.Option("--revocable", help="Use lent room. An evicted task runs again by itself."),
+    ] = False
 
     cpus: Annotated[str | None, _need("N", "Default: 0.5.")] = None
     mem: Annotated[str | None, _need("SIZE", "MiB, or as in 2G. Default: 512.")] = None
@@ -58,6 +62,9 @@ class TaskFlags:
     scorer: Annotated[
         str, _rule("NAME", "safe-balance, safe-overload, spread, pack or interference.")
     ] = ""
+    profile: Annotated[
+        str | None, _rule("TEXT", "For interference, as in ipc=0.6,mem_read=4,mem_write=1 (GB/s).")
+    ] = None
 
     def options(self) -> "TaskOptions":
         if self.count < 1:
@@ -76,6 +83,8 @@ class TaskFlags:
             "scorer": self.scorer,
             "gang": self.count if self.gang else 0,
             "time_limit": self.time_limit,
+            "revocable": self.revocable,
+            "profile": self.profile,
         }
 
 

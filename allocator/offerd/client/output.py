@@ -41,7 +41,9 @@ class Bookmark:
             if piece.last:
                 self._ended.add(run)
             if stdout or stderr or piece.last or piece.error:
-                yield views.Output(piece.task_id, stdout, stderr, piece.last, piece.error)
+                yield views.Output(
+                    piece.task_id, stdout, stderr, piece.last, piece.error, piece.attempt or 1
+                )
 
 
 def _gap(missed_bytes: int, name: str) -> bytes:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, TypedDict
 
-from offerd.client.rules import Duration, as_time_limit_ms
+from offerd.client.rules import Duration, as_flag, as_time_limit_ms
 from offerd.core.resources import MILLI, parse_scalar
 from offerd.core.resources.text import parse_amounts
 from offerd.errors import Invalid, suggest
@@ -20,10 +20,12 @@ class RoleChanges(TypedDict, total=False):
     limit: Quota | None
     time_limit: Duration | None
     max_time_limit: Duration | None
+    borrow: bool | None  # Whether work beyond its limit runs as revocable.
     children_weight: float | None
     children_limit: Quota | None
     children_time_limit: Duration | None
     children_max_time_limit: Duration | None
+    children_borrow: bool | None
 
 
 def encode_changes(role: str, changes: Mapping[str, Any]) -> SetRoleRequest:
@@ -43,6 +45,8 @@ def _encode(field: str, value: Any) -> RolePolicy:
     encoded: dict[str, Any]
     if field == "weight":
         encoded = {field: parse_scalar(field, str(value)) / MILLI}
+    elif field == "borrow":
+        encoded = {field: as_flag(field, value)}
     elif field in ("guarantee", "limit"):
         encoded = {field: _amounts(field, value)}
     else:

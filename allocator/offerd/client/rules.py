@@ -1,11 +1,13 @@
 """Rules as users write them: keyword arguments, checked before anything is sent."""
 
+import re
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import fields
 from typing import TypedDict, Unpack
 
 from offerd.core.constraints import Constraint, parse_constraints
 from offerd.core.durations import parse_duration
-from offerd.core.rules import NO_RULES, Rules
+from offerd.core.rules import NO_RULES, Profile, Rules
 from offerd.errors import Invalid, suggest
 
 Texts = str | Sequence[str]
@@ -21,6 +23,8 @@ class RuleOptions(TypedDict, total=False):
     scorer: str  # Empty: the cluster's.
     gang: int  # Tasks start in groups of this many, or not at all. Zero: one by one.
     time_limit: Duration | None  # None: the role's default.
+    revocable: bool  # Run on lent room, outside any quota, at the risk of eviction.
+    profile: str | Mapping[str, float] | None  # As in "ipc=0.6,mem_read=4,mem_write=1", in GB/s.
 
 
 def make_rules(**options: Unpack[RuleOptions]) -> Rules:
@@ -40,6 +44,8 @@ def make_rules(**options: Unpack[RuleOptions]) -> Rules:
         scorer=str(options.get("scorer") or ""),
         gang=_as_count("gang", options.get("gang", 0)),
         time_limit_ms=as_time_limit_ms(options.get("time_limit")),
+        revocable=as_flag("revocable", options.get("revocable", False)),
+        profile=_as_profile(options.get("profile")),
     )
 
 
@@ -61,6 +67,36 @@ def as_time_limit_ms(limit: Duration | None) -> int | None:
     if milliseconds := parse_duration(limit):
         return milliseconds
     raise Invalid("a time limit must be more than zero")
+
+
+def as_flag(option: str, value: object) -> bool:
+    if not isinstance(value, bool):  # The text "no" would count as true.
+        raise Invalid(f"{option} is True or False, not {value!r}")
+    return value
+
+
+def _as_profile(profile: object) -> Profile | None:
+    if profile is None:
+        return None
+    if isinstance(profile, str):
+        pairs = [re.split("[=:]", part) for part in re.split("[,;]", profile) if part.strip()]
+    else:
+        pairs = list(map(list, profile.items())) if isinstance(profile, Mapping) else []
+    if not pairs or any(len(pair) != 2 for pair in pairs):
+        raise Invalid(f"a profile is written as in ipc=0.6,mem_read=4,mem_write=1, not {profile!r}")
+    known, figures = [field.name for field in fields(Profile)], {}
+    for key, figure in pairs:
+        name = str(key).strip().replace("-", "_")
+        if name not in known:
+            hint = suggest(name, known) or f"; it has {', '.join(known)}"
+            raise Invalid(f"a profile has no {name!r}{hint}")
+        if name in figures:
+            raise Invalid(f"the profile names {name} twice")
+        try:
+            figures[name] = float(str(figure))
+        except ValueError:
+            raise Invalid(f"a profile's {name} is a plain number, not {figure!r}") from None
+    return Profile(**figures)
 
 
 def _as_caps(caps: object) -> tuple[tuple[str, int], ...]:

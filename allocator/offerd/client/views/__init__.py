@@ -22,6 +22,7 @@ from offerd.client.views.explanation import (
 from offerd.client.views.roles import ChangedRole, ChildDefaults, RoleInfo
 from offerd.client.views.values import Amounts
 from offerd.client.views.work import (
+    Attempt,
     Killed,
     Output,
     Progress,
@@ -34,6 +35,7 @@ from offerd.client.views.work import (
 __all__ = [
     "AgentInfo",
     "Amounts",
+    "Attempt",
     "AuditEntry",
     "Bound",
     "ChangedRole",

@@ -61,6 +61,9 @@ class AgentInfo:
     load: Mapping[str, Load]
     busy_gpus: int  # Withheld, because outside processes use them.
     drain_reason: str
+    isolation: str  # "cgroup-v2", "cgroup-v1" or "process".
+    lent: Amounts  # To revocable tasks and offers. It is no part of `allocated` or `offered`.
+    lendable: Amounts  # How much more could be lent.
 
     @staticmethod
     def decode(message: pb.Agent) -> AgentInfo:
@@ -83,6 +86,9 @@ class AgentInfo:
             },
             busy_gpus=message.busy_gpus,
             drain_reason=message.drain_reason,
+            isolation=message.isolation,
+            lent=counted(message.lent),
+            lendable=tidy(message.lendable),
         )
 
 
@@ -116,6 +122,7 @@ class FrameworkInfo:
     offered: Amounts
     running: int
     pending: int
+    borrowed: Amounts  # By revocable tasks and offers, which are no part of its share.
 
     @staticmethod
     def decode(message: pb.Framework) -> FrameworkInfo:
@@ -131,6 +138,7 @@ class FrameworkInfo:
             offered=tidy(message.offered),
             running=message.running,
             pending=message.pending,
+            borrowed=tidy(message.borrowed),
         )
 
 

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 
 from offerd.client.views.values import Amounts, counted, optional
 from offerd.v1 import operator_pb2 as pb
 from offerd.v1 import rules_pb2
+from offerd.wire import decode_rules
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,9 +62,12 @@ class RulesInfo:
     scorer: str
     gang: int
     time_limit_seconds: float | None
+    revocable: bool
+    profile: Mapping[str, float] | None
 
     @staticmethod
     def decode(message: rules_pb2.Rules) -> RulesInfo:
+        profile = decode_rules(message).profile
         return RulesInfo(
             require=tuple(message.require),
             prefer=tuple(message.prefer),
@@ -73,6 +77,8 @@ class RulesInfo:
             scorer=message.scorer,
             gang=message.gang,
             time_limit_seconds=optional(message, "time_limit_seconds"),
+            revocable=message.revocable,
+            profile=asdict(profile) if profile else None,
         )
 
 

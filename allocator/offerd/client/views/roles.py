@@ -16,6 +16,7 @@ class ChildDefaults:
     limit: Amounts
     time_limit_seconds: float | None
     max_time_limit_seconds: float | None
+    borrow: bool | None
 
     @staticmethod
     def decode(message: pb.RolePolicy) -> ChildDefaults:
@@ -24,6 +25,7 @@ class ChildDefaults:
             limit=tidy(message.limit),
             time_limit_seconds=optional(message, "time_limit_seconds"),
             max_time_limit_seconds=optional(message, "max_time_limit_seconds"),
+            borrow=message.borrow if message.HasField("borrow") else None,
         )
 
 
@@ -42,6 +44,8 @@ class RoleInfo:
     max_time_limit_seconds: float | None
     children: ChildDefaults
     frameworks: int  # In this very role.
+    borrow: bool  # Whether work beyond its limit runs as revocable.
+    borrowed: Amounts  # By revocable tasks and offers, which count toward no share or limit.
 
     @staticmethod
     def decode(message: pb.Role) -> RoleInfo:
@@ -58,6 +62,8 @@ class RoleInfo:
             max_time_limit_seconds=optional(policy, "max_time_limit_seconds"),
             children=ChildDefaults.decode(policy.children),
             frameworks=message.frameworks,
+            borrow=policy.borrow,
+            borrowed=tidy(message.borrowed),
         )
 
 

@@ -5,10 +5,10 @@ from __future__ import annotations
 import time
 from dataclasses import dataclass
 
-from offerd.client.views.values import Amounts, counted, optional
-from offerd.core.status import Status, TaskState
+from offerd.client.views.values import Amounts, counted, optional, tidy
+from offerd.core.status import Status, TaskState, Usage
 from offerd.v1 import operator_pb2 as pb
-from offerd.wire import decode_status
+from offerd.wire import decode_status, decode_usage
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,6 +25,9 @@ class Progress:
     lost: int
     done: bool
     first_failure: Status | None
+    usage: Usage | None  # Of the tasks that have ended: sums, and the highest peaks.
+    requested: Amounts  # By each task.
+    suggested: Amounts  # What would have been enough, with a margin. Empty until it is done.
 
     @property
     def ended(self) -> int:
@@ -55,6 +58,9 @@ class Progress:
             lost=message.lost,
             done=message.done,
             first_failure=decode_status(message.first_failure) if has_failure else None,
+            usage=decode_usage(message.usage),
+            requested=counted(message.requested),
+            suggested=tidy(message.suggested),
         )
 
 
@@ -65,8 +71,9 @@ class Output:
     task_id: str
     stdout: bytes
     stderr: bytes
-    last: bool = False  # Nothing more of this task follows.
+    last: bool = False  # Nothing more of this attempt follows.
     error: str = ""  # Why its output cannot be read, if so.
+    attempt: int = 1  # Which run of the task wrote it.
 
 
 @dataclass(frozen=True, slots=True)
@@ -107,6 +114,29 @@ class Killed:
 
 
 @dataclass(frozen=True, slots=True)
+class Attempt:
+    """An earlier run of a job's task."""
+
+    number: int
+    agent: str
+    launched_at: float
+    started_at: float | None
+    ended_at: float | None
+    status: Status
+
+    @staticmethod
+    def decode(message: pb.Attempt) -> Attempt:
+        return Attempt(
+            number=message.number,
+            agent=message.agent,
+            launched_at=message.launched_at,
+            started_at=optional(message, "started_at"),
+            ended_at=optional(message, "ended_at"),
+            status=decode_status(message.status),
+        )
+
+
+@dataclass(frozen=True, slots=True)
 class TaskInfo:
     id: str
     name: str
@@ -125,6 +155,12 @@ class TaskInfo:
     ports: tuple[int, ...]
     deadline_at: float | None  # When its time limit runs out.
     time_left_seconds: float | None  # While it is live.
+    revocable: bool
+    attempt: int  # From 1. While it waits to run again, the number of that run.
+    earlier: tuple[Attempt, ...]  # The latest few, the oldest first.
+    started_at: float | None
+    used: Amounts  # On average lately, while it runs and is measured.
+    usage: Usage | None  # Once it has ended, if it was measured.
 
     @staticmethod
     def decode(message: pb.Task) -> TaskInfo:
@@ -151,6 +187,12 @@ class TaskInfo:
             time_left_seconds=max(deadline_at - time.time(), 0)
             if deadline_at and is_live
             else None,
+            revocable=message.revocable,
+            attempt=message.attempt or 1,
+            earlier=tuple(map(Attempt.decode, message.earlier)),
+            started_at=optional(message, "started_at"),
+            used=tidy(message.used),
+            usage=decode_usage(message.usage),
         )
 
 
