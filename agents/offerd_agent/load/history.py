@@ -1,0 +1,217 @@
+"""The load over the lending window, in buckets. Time is an argument."""
+
+import math
+from array import array
+from bisect import bisect_left
+from collections.abc import Container, Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+from operator import add, sub, truediv
+from typing import Any, NamedTuple, Self
+
+from offerd_agent.load.source import Load
+from offerd_agent.load.window import Sample
+
+BUCKETS = 288
+_OUTSIDE = ""  # The first column, which never ends.
+
+
+@dataclass(frozen=True, slots=True)
+class Figures:
+    """One resource's use by other processes and the tasks that run now, in cores or MiB."""
+
+    mean: float
+    deviation: float
+    peak: float
+    latest: float
+    by_task: dict[str, float]  # Each task's part of `mean`.
+
+
+class Past(NamedTuple):
+    cpus: Figures
+    mem: Figures
+
+
+class LoadHistory:
+    """A table with a row for each bucket and a column for each task, in the order they started.
+
+    So an older row is a shorter one, and the tasks beyond its end are those whose own mean stands
+    in. A task enters a row only once it has run for a whole bucket, and only full buckets count
+    for the deviation and the peak: a blip at the start is averaged like any other second.
+    """
+
+    def __init__(self, span_seconds: float) -> None:
+        self.span_seconds = span_seconds  # It may be changed at any time.
+        self._latest = {_OUTSIDE: Load(0.0, 0.0)}  # In the order of the columns.
+        self._open_seconds = [0.0]  # By column: measured, and in no row yet.
+        self._depths = [0]  # By column: the rows that hold it.
+        self._ends: list[float] = []  # By row.
+        self._widths: list[int] = []
+        self._tables = (_Table(), _Table())
+
+    @property
+    def bucket_seconds(self) -> float:
+        return max(self.span_seconds / BUCKETS, 1.0)
+
+    def add(self, sample: Sample) -> bool:
+        """True if it filled a bucket, which is a good moment to save.
+
+        A task that the sample lacks is taken to go on as before: only `keep_only` ends one. For
+        the history to outlast a reboot, `sample.at` must be the time of day.
+        """
+        if sample.seconds <= 0:
+            return False
+        self._latest.update(sample.tasks)
+        self._latest[_OUTSIDE] = sample.outside
+        if started := len(self._latest) - len(self._depths):
+            self._depths += [0] * started
+            self._open_seconds += [0.0] * started
+            for table in self._tables:
+                table.widen(started)
+        self._open_seconds = [seconds + sample.seconds for seconds in self._open_seconds]
+        for table, loads in zip(self._tables, self._latest_loads(), strict=True):
+            table.measure(loads, sample.seconds)
+        # Samples jitter: stop at the one that comes closest to a bucket's length.
+        is_full = self._open_seconds[0] + sample.seconds / 2 >= self.bucket_seconds
+        if is_full:
+            self._close_bucket(sample.at)
+        while len(self._ends) > BUCKETS or (
+            self._ends and self._ends[0] <= sample.at - self.span_seconds
+        ):
+            self._drop_oldest_bucket()
+        return is_full
+
+    def keep_only(self, running: Container[str]) -> None:
+        """Forget every other task, as if it had never run."""
+        ended = [(i, key) for i, key in enumerate(self._latest) if key not in running and i]
+        for column, launch_id in reversed(ended):
+            first_row = len(self._ends) - self._depths.pop(column)
+            del self._latest[launch_id], self._open_seconds[column]
+            self._widths[first_row:] = [width - 1 for width in self._widths[first_row:]]
+            for table in self._tables:
+                table.remove(column, first_row)
+
+    def summary(self) -> Past | None:
+        """None before the first sample."""
+        if not self._ends and not self._open_seconds[0]:
+            return None
+        bucket = self.bucket_seconds
+        seconds = [n * bucket + s for n, s in zip(self._depths, self._open_seconds, strict=True)]
+        figures = []
+        for table, loads in zip(self._tables, self._latest_loads(), strict=True):
+            means = table.means(seconds, bucket)
+            by_task = dict(zip(self._latest, means, strict=True))
+            del by_task[_OUTSIDE]
+            mean = sum(means)
+            series = table.series(means, self._widths) or [mean]
+            centre = [sum(series) / len(series)] * len(series)
+            deviation = math.dist(series, centre) / math.sqrt(len(series))
+            figures.append(Figures(mean, deviation, max(max(series), mean), sum(loads), by_task))
+        return Past(*figures)
+
+    def to_data(self) -> dict[str, Any]:
+        """What JSON can hold, and `from_data` takes."""
+        return {
+            "span_seconds": self.span_seconds,
+            "latest": {launch_id: list(load) for launch_id, load in self._latest.items()},
+            "open_seconds": list(self._open_seconds),
+            "open": [list(table.open) for table in self._tables],
+            "ends": list(self._ends),
+            "rows": [[[round(x, 4) for x in row] for row in table.rows] for table in self._tables],
+        }
+
+    @classmethod
+    def from_data(cls, data: Any) -> Self:
+        """Raise ValueError if `to_data` did not make it."""
+        try:
+            history = cls(float(data["span_seconds"]))
+            history._restore(data)
+            history.summary()
+        except (ArithmeticError, AttributeError, LookupError, TypeError) as error:
+            raise ValueError(f"not a load history: {error!r}") from error
+        return history
+
+    def _restore(self, data: Any) -> None:
+        self._latest = {key: Load(*map(float, load)) for key, load in data["latest"].items()}
+        self._open_seconds = list(map(float, data["open_seconds"]))
+        self._ends = list(map(float, data["ends"]))
+        self._widths = [len(row) for row, _ in zip(data["rows"][0], self._ends, strict=True)]
+        columns = len(self._latest)
+        if self._widths != sorted(self._widths) or next(iter(self._latest), None) != _OUTSIDE:
+            raise ValueError("not a load history: its columns are out of order")
+        self._depths = [len(self._ends) - bisect_left(self._widths, i + 1) for i in range(columns)]
+        for table, open_, rows in zip(self._tables, data["open"], data["rows"], strict=True):
+            if list(map(len, rows)) != self._widths:
+                raise ValueError("not a load history: its resources have different rows")
+            table.widen(columns - 1)
+            table.open = list(map(float, open_))
+            for row in rows:
+                table.append(row)
+
+    def _latest_loads(self) -> list[tuple[float, ...]]:
+        return list(zip(*self._latest.values(), strict=True))
+
+    def _close_bucket(self, at: float) -> None:
+        seconds = self._open_seconds
+        width = len(seconds)
+        while seconds[width - 1] < seconds[0]:  # It started during this bucket.
+            width -= 1
+        for table in self._tables:
+            table.close(seconds[:width])
+        seconds[:width] = [0.0] * width
+        self._depths[:width] = [depth + 1 for depth in self._depths[:width]]
+        self._ends.append(at)
+        self._widths.append(width)
+
+    def _drop_oldest_bucket(self) -> None:
+        del self._ends[0]
+        width = self._widths.pop(0)
+        self._depths[:width] = [depth - 1 for depth in self._depths[:width]]
+        for table in self._tables:
+            table.drop_oldest()
+
+
+class _Table:
+    """One resource's rows. Their sums are kept both ways, so that no summary reads the cells."""
+
+    def __init__(self) -> None:
+        self.rows: list[array[float]] = []
+        self.open = [0.0]  # By column: load times seconds, in no row yet.
+        self._row_sums: list[float] = []
+        self._column_sums = [0.0]
+
+    def widen(self, columns: int) -> None:
+        self.open += [0.0] * columns
+        self._column_sums += [0.0] * columns
+
+    def measure(self, loads: Sequence[float], seconds: float) -> None:
+        self.open = [sum_ + load * seconds for sum_, load in zip(self.open, loads, strict=True)]
+
+    def close(self, seconds: Sequence[float]) -> None:
+        self.append(list(map(truediv, self.open, seconds)))
+        self.open[: len(seconds)] = [0.0] * len(seconds)
+
+    def append(self, row: list[float]) -> None:
+        self.rows.append(array("d", row))
+        self._row_sums.append(sum(row))
+        self._column_sums[: len(row)] = map(add, self._column_sums, row)
+
+    def drop_oldest(self) -> None:
+        row = self.rows.pop(0)
+        del self._row_sums[0]
+        self._column_sums[: len(row)] = map(sub, self._column_sums, row)
+
+    def remove(self, column: int, first_row: int) -> None:
+        cells = [row.pop(column) for row in self.rows[first_row:]]
+        self._row_sums[first_row:] = map(sub, self._row_sums[first_row:], cells)
+        del self.open[column], self._column_sums[column]
+
+    def means(self, seconds: Sequence[float], bucket_seconds: float) -> list[float]:
+        columns = zip(self._column_sums, self.open, seconds, strict=True)
+        # Rounding can leave a sum just below zero, and the master drops such a report.
+        return [abs(closed * bucket_seconds + open_) / span for closed, open_, span in columns]
+
+    def series(self, means: Sequence[float], widths: Sequence[int]) -> list[float]:
+        """Each bucket's load, with the means of the tasks that started later."""
+        later = list(accumulate(reversed(means), initial=0.0))[::-1]
+        return [load + later[width] for load, width in zip(self._row_sums, widths, strict=True)]
