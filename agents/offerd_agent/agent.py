@@ -109,7 +109,7 @@ async def _serve(
     link: MasterLink, launcher: LauncherLink, collector: Collector, config: AgentConfig
 ) -> None:
     launches = link.dialogue.launches
-    loops = (
+    loops = (  # If one ends, so does the agent.
         _follow(launcher, launches, collector),
         launches.gpus.run(launcher, link.sampler.ask_for_report),
         collector.run(),

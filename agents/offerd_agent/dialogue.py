@@ -5,7 +5,7 @@ from itertools import islice
 
 from offerd.errors import Unreachable
 from offerd.v1.agent_pb2 import ConnectRequest, ConnectResponse, Register, Registered
-from offerd.wire import encode_status
+from offerd.wire import encode_status, encode_usage
 from offerd_agent.launcher.lease import Lease
 from offerd_agent.launches import Launches
 
@@ -66,7 +66,8 @@ class Dialogue:
             else:
                 log.warning("ignored an old epoch's launch", extra={"launch_id": launch.launch_id})
         for kill in message.kills:
-            self.launches.kill(kill.launch_id)
+            is_limited = kill.HasField("most_grace_seconds")
+            self.launches.kill(kill.launch_id, kill.most_grace_seconds if is_limited else None)
         self.launches.acknowledge(message.acknowledged_launch_ids)
 
     def next_message(self, now_ms: int) -> ConnectRequest:
@@ -76,5 +77,7 @@ class Dialogue:
         message = ConnectRequest(clock_ms=now_ms, renew_lease=bool(self.launches.leased))
         unsent = self.launches.unsent
         for launch_id in list(islice(unsent, most_updates)):
-            message.updates.add(launch_id=launch_id, status=encode_status(unsent.pop(launch_id)))
+            status = encode_status(unsent.pop(launch_id))
+            usage = encode_usage(self.launches.usage.get(launch_id))
+            message.updates.add(launch_id=launch_id, status=status, usage=usage)
         return message

@@ -4,27 +4,25 @@ It does no I/O: orders for the launcher leave through `send`, and time is an arg
 """
 
 import logging
-import signal
 from collections import OrderedDict
 from collections.abc import Callable, Iterable
 
-from offerd.core.status import Reason, Status, TaskState
+from offerd.core.resources import MILLI
+from offerd.core.status import Reason, Status, TaskState, Usage
 from offerd.errors import Invalid
 from offerd.v1.agent_pb2 import Launch
 from offerd.wire import decode_resources
 from offerd_agent.gpus.queue import GpuQueue
 from offerd_agent.launcher.lease import Lease
 from offerd_agent.launcher.protocol import Message
+from offerd_agent.launcher.request import Request
+from offerd_agent.outcomes import EXPIRED, LOST, RUNNING, status_of
 
 log = logging.getLogger(__name__)
 
 REMEMBERED_LAUNCHES = 10_000
 
 _STAGING = Status(TaskState.STAGING)
-_RUNNING = Status(TaskState.RUNNING)
-_FINISHED = Status(TaskState.FINISHED, 0, Reason.EXITED)
-_LOST = Status(TaskState.LOST, None, Reason.LAUNCHER_LOST, "the launcher died, or its host did")
-_EXPIRED = Status(TaskState.LOST, None, Reason.LEASE_EXPIRED, "no master renewed its lease in time")
 _NEVER_STARTED = Status(TaskState.KILLED, None, Reason.KILLED, "killed while it waited for a GPU")
 _UNKNOWN = Status(TaskState.KILLED, None, Reason.UNKNOWN_TASK, "killed before it reached the agent")
 
@@ -40,6 +38,9 @@ class Launches:
         self.live: dict[str, Status] = {}
         self.ended: dict[str, Status] = {}  # Until the master acknowledges them.
         self.unsent: dict[str, Status] = {}
+        self.usage: dict[str, Usage] = {}  # Of the ended ones that ran.
+        self.requests: dict[str, Request] = {}  # Of the live ones.
+        self.dying: set[str] = set()  # The live ones that were killed or evicted.
         self.leased: set[str] = set()  # The live ones that may run at most once.
         self.on_end: Callable[[str], None] = lambda launch_id: None
         self.gpus = gpus
@@ -60,17 +61,21 @@ class Launches:
             return
         if launch.command.at_most_once:
             if self._lease.is_over(now_ms):
-                self._update(launch_id, _EXPIRED)
+                self._update(launch_id, EXPIRED)
                 return
             self.leased.add(launch_id)
             self._pass_lease_on()
         try:
-            order = self._start_order(launch)
-            if gpu_milli := decode_resources(launch.resources).quantities.get("gpus"):
+            milli = decode_resources(launch.resources).quantities
+            cpus, mem_mib = milli.get("cpus", 0) / MILLI, milli.get("mem", 0) / MILLI
+            request = Request(cpus, mem_mib, launch.revocable)
+            order = self._start_order(launch) | {"request": request}
+            if gpu_milli := milli.get("gpus"):
                 self.gpus.add(order, gpu_milli)
             else:
                 self._send(order)
             self.live[launch_id] = _STAGING
+            self.requests[launch_id] = request
         except Invalid as error:
             self._update(launch_id, Status(TaskState.FAILED, 126, Reason.START_FAILED, str(error)))
 
@@ -79,34 +84,45 @@ class Launches:
             return
         if self._lease.is_over(now_ms):  # The master may have given these up meanwhile.
             for launch_id in [each for each in self.gpus.waiting if each in self.leased]:
-                self._update(launch_id, _EXPIRED)
+                self._update(launch_id, EXPIRED)
         self._lease = lease
         self._pass_lease_on()
 
-    def kill(self, launch_id: str) -> None:
+    def kill(self, launch_id: str, most_grace_seconds: float | None = None) -> None:
+        """A repeat can shorten the grace period that has begun."""
         if launch_id in self.gpus.waiting:
             self._update(launch_id, _NEVER_STARTED)
         elif launch_id in self.live:
-            self._send({"kind": "kill", "id": launch_id})
+            self._stop(launch_id, most_grace_seconds)
         elif launch_id not in self.ended:
             self._update(launch_id, _UNKNOWN)
+
+    def evict(self, launch_id: str, message: str, most_grace_seconds: float) -> None:
+        """One that is already dying keeps its cause, and only its grace period can shrink."""
+        if launch_id in self.gpus.waiting:
+            self._update(launch_id, Status(TaskState.KILLED, None, Reason.EVICTED, message))
+        elif launch_id in self.live:
+            self._stop(launch_id, most_grace_seconds, eviction=message)
 
     def stop_all(self) -> None:
         self._stopping = True
         for launch_id in list(self.gpus.waiting):
             self.kill(launch_id)
+        self.dying.update(self.live)
         self._send({"kind": "stop_all"})
 
     def acknowledge(self, launch_ids: Iterable[str]) -> None:
         if forgotten := [each for each in launch_ids if self.ended.pop(each, None)]:
             self._send({"kind": "forget", "ids": forgotten})
-            self._acknowledged.update(dict.fromkeys(forgotten))
+            for launch_id in forgotten:
+                self.usage.pop(launch_id, None)
+                self._acknowledged[launch_id] = None
             while len(self._acknowledged) > REMEMBERED_LAUNCHES:
                 self._acknowledged.popitem(last=False)
 
     def repeat_updates(self) -> None:
         """What was sent on an earlier stream may never have arrived."""
-        running = {each: status for each, status in self.live.items() if status is _RUNNING}
+        running = {each: status for each, status in self.live.items() if status is RUNNING}
         self.unsent = running | self.ended
 
     def on_launcher_lost(self) -> None:
@@ -119,7 +135,7 @@ class Launches:
             self._entrusted.discard(event["id"])
             self.on_event(event)
         for launch_id in sorted(self._entrusted):
-            self._update(launch_id, _LOST)
+            self._update(launch_id, LOST)
         self._entrusted.clear()
         self._pass_lease_on()
 
@@ -131,7 +147,18 @@ class Launches:
             self.gpus.pool.held[event["id"]] = shares
         if event.get("leased"):
             self.leased.add(event["id"])
-        self._update(event["id"], _status_of(event))
+        if event["kind"] == "started":
+            self.requests.setdefault(event["id"], Request(*event.get("request", ())))
+        if event.get("dying"):
+            self.dying.add(event["id"])
+        if usage := event.get("usage"):
+            self.usage[event["id"]] = Usage(**usage)
+        self._update(event["id"], status_of(event))
+
+    def _stop(self, launch_id: str, most_grace_seconds: float | None, **cause: str) -> None:
+        self.dying.add(launch_id)
+        order = {"kind": "kill", "id": launch_id, "most_grace_seconds": most_grace_seconds}
+        self._send(order | cause)
 
     def _pass_lease_on(self) -> None:
         """A new agent has none yet, and the launcher keeps to the one that it has."""
@@ -144,32 +171,13 @@ class Launches:
         log.debug("launch changed", extra={"launch_id": launch_id, "state": status.state})
         self.unsent[launch_id] = status
         self._on_news()
-        if status is _RUNNING:
+        if status is RUNNING:
             self.live[launch_id] = status
         else:
             self.live.pop(launch_id, None)
             self.ended[launch_id] = status
+            self.requests.pop(launch_id, None)
+            self.dying.discard(launch_id)
             self.leased.discard(launch_id)
             self.gpus.release(launch_id)
             self.on_end(launch_id)
-
-
-def _status_of(event: Message) -> Status:
-    match event:
-        case {"kind": "started"}:
-            return _RUNNING
-        case {"lease_expired": True}:
-            return _EXPIRED
-        case {"returncode": 0, "killed": False}:
-            return _FINISHED
-        case {"returncode": int(code), "killed": True}:
-            exit_code = code if code >= 0 else 128 - code
-            return Status(TaskState.KILLED, exit_code, Reason.KILLED, "killed on request")
-        case {"returncode": int(code)} if code < 0:
-            message = f"ended by signal {-code} ({signal.strsignal(-code)})"
-            return Status(TaskState.FAILED, 128 - code, Reason.SIGNALLED, message)
-        case {"returncode": int(code)}:
-            return Status(TaskState.FAILED, code, Reason.EXITED, f"exited with {code}")
-        case {"error": str(message), "exit_code": int(code)}:
-            return Status(TaskState.FAILED, code, Reason.START_FAILED, message)
-    return _LOST

@@ -3,18 +3,20 @@
 From the agent:
   attach    stop_on_detach
   start     id, argv, env, cwd, sandbox, output, max_output_bytes, signal, grace_seconds,
-            user (name, uid, gid, groups; or null), leased, [gpus]
+            user (name, uid, gid, groups; or null), leased, [gpus],
+            request (cpus, mem_mib, revocable)
   lease     heard_ms, length_ms: it replaces the last one, for all leased tasks
-  kill      id
+  kill      id, [most_grace_seconds], [eviction: the message that it is to end with]
   forget    ids
   measure
   stop_all
 
 From the launcher:
   hello     protocol, version, pid, and `launches`: the last `started` or `ended` of each
-  started   id, pid, start_time, and the order's leased and gpus: {device: thousandths}
-  ended     id, and one of: `returncode` with `killed`; `error` with `exit_code`; `lost`;
-            `lease_expired`
+  started   id, pid, start_time, and the order's request, leased and gpus: {device: thousandths};
+            in a `hello` also `dying`
+  ended     id, and one of: `returncode` with `killed` and [eviction]; `error` with `exit_code`;
+            `lost`; `lease_expired`
   measured  cpu_seconds (all it ever ran), tasks: {id: [age_seconds, cpu_seconds, mem_bytes]}
 """
 
@@ -22,7 +24,7 @@ import json
 from collections.abc import Iterable
 from typing import Any
 
-PROTOCOL = 3
+PROTOCOL = 4
 SOCKET_NAME = "socket"
 
 Message = dict[str, Any]

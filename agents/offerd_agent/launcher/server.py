@@ -92,7 +92,10 @@ class Server:
         self._peer = Peer(connection)
         self._selector.register(connection, selectors.EVENT_READ, self._receive)
         hello = {"kind": "hello", "protocol": PROTOCOL, "version": self._version}
-        launches = list(self._journal.launches.values())
+        launches = [
+            launch | {"dying": self._supervisor.is_dying(launch_id)}
+            for launch_id, launch in self._journal.launches.items()
+        ]
         self._peer.send(hello | {"pid": os.getpid(), "launches": launches})
         self._flush()
 
@@ -125,7 +128,9 @@ class Server:
             case "lease":
                 self._supervisor.renew(Lease(order["heard_ms"], order["length_ms"]))
             case "kill":
-                self._supervisor.kill(order["id"])
+                self._supervisor.kill(
+                    order["id"], order.get("most_grace_seconds"), order.get("eviction")
+                )
             case "forget":
                 self._journal.record(order)
             case "measure":

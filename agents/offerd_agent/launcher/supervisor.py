@@ -15,6 +15,8 @@ from offerd_agent.launcher.protocol import Message
 from offerd_agent.launcher.pump import Pump
 from offerd_agent.launcher.spawn import StartedBefore, StartFailed, spawn
 
+_KEPT = ("request", "leased", "gpus")  # Of an order, for the agent that comes next.
+
 
 class Task:
     def __init__(self, order: Message, pid: int, start_time: int, pumps: list[Pump]) -> None:
@@ -29,6 +31,7 @@ class Task:
         self.reaped_cpu_seconds = 0.0
         self.has_group = True
         self.kill_requested = False
+        self.eviction: str | None = None
         self.lease_expired = False
         self.sigkill_at = math.inf
         self.returncode: int | None = None
@@ -52,7 +55,8 @@ class Task:
     def outcome(self) -> Message:
         if self.lease_expired:
             return {"lease_expired": True}
-        return {"returncode": self.returncode, "killed": self.kill_requested}
+        cause = {} if self.eviction is None else {"eviction": self.eviction}
+        return {"returncode": self.returncode, "killed": self.kill_requested} | cause
 
 
 class Supervisor:
@@ -74,6 +78,9 @@ class Supervisor:
     def has_deadlines(self) -> bool:
         return bool(self._ending or self._leased)
 
+    def is_dying(self, launch_id: str) -> bool:
+        return launch_id in self._ending
+
     def start(self, order: Message) -> None:
         ended = {"kind": "ended", "id": order["id"]}
         if order["leased"] and self._lease.is_over(clock_ms()):
@@ -92,16 +99,22 @@ class Supervisor:
             if order["leased"]:
                 self._leased[task.id] = task
             started = {"kind": "started", "id": task.id, "pid": pid, "start_time": task.start_time}
-            self._report(started | {"gpus": order.get("gpus"), "leased": order["leased"]})
+            self._report(started | {key: order[key] for key in _KEPT if key in order})
 
     def renew(self, lease: Lease) -> None:
         self._enforce_lease()  # One that ran out during a suspend stays run out.
         self._lease = lease
 
-    def kill(self, launch_id: str, longest_grace_seconds: float = math.inf) -> None:
+    def kill(
+        self, launch_id: str, most_grace_seconds: float | None, eviction: str | None = None
+    ) -> None:
         self.reap()  # A kill that comes too late is not the cause.
         if task := self._tasks.get(launch_id):
-            grace_seconds = min(task.grace_seconds, longest_grace_seconds)
+            if launch_id not in self._ending:
+                task.eviction = eviction
+            grace_seconds = task.grace_seconds
+            if most_grace_seconds is not None:
+                grace_seconds = min(grace_seconds, most_grace_seconds)
             self._stop(task, time.monotonic() + grace_seconds, self._look())
 
     def kill_all(self, longest_grace_seconds: float) -> None:
