@@ -15,6 +15,7 @@ from offerd.cli import (
     init,
     jobs,
     master,
+    perf_collector,
     ps,
     roles,
     simulate,
@@ -44,6 +45,7 @@ for module in (
     demo,
     master,
     agent,
+    perf_collector,
     simulate,
     state,
 ):

@@ -1,0 +1,28 @@
+"""How long the agent's cores have been idle."""
+
+from collections.abc import Callable, Collection
+from functools import partial
+from pathlib import Path
+
+import psutil
+
+
+def find_idle_clock(
+    cores: Collection[int], sysfs: Path = Path("/sys/devices/system/cpu")
+) -> Callable[[], float]:
+    """Return a reader of idle core-seconds. Only their growth means anything."""
+    states = [list(sysfs.glob(f"cpu{core}/cpuidle/state*/time")) for core in cores]
+    if all(states):
+        return partial(_residency_seconds, [path for paths in states for path in paths])
+    return partial(_idle_seconds, cores)  # Most virtual machines have no idle states.
+
+
+def _residency_seconds(paths: list[Path]) -> float:
+    return sum(int(path.read_bytes()) for path in paths) / 1e6
+
+
+def _idle_seconds(cores: Collection[int]) -> float:
+    each = psutil.cpu_times(percpu=True)
+    if len(cores) < len(each):
+        each = [times for core, times in enumerate(each) if core in cores]
+    return float(sum(times.idle + getattr(times, "iowait", 0) for times in each))

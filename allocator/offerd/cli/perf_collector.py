@@ -1,0 +1,24 @@
+"""`offerd perf-collector`."""
+
+from typing import Annotated
+
+import typer
+
+commands = typer.Typer()
+
+
+@commands.command()
+def perf_collector(
+    read_event: Annotated[
+        str, typer.Option(metavar="EVENT", help="Counts reads of memory, in cache lines or MiB.")
+    ] = "LLC-load-misses",
+    write_event: Annotated[
+        str, typer.Option(metavar="EVENT", help="Counts writes, likewise.")
+    ] = "LLC-store-misses",
+) -> None:
+    """Print this host's ipc and memory traffic from `perf stat`, for `agent --collector`."""
+    from offerd_agent.signals.lines import format_line
+    from offerd_agent.signals.perf import Events, measure
+
+    for figures in measure(Events(read_event, write_event)):
+        typer.echo(format_line(figures))
