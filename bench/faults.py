@@ -3,7 +3,6 @@
 import time
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
-from functools import partial
 from typing import Annotated
 
 import typer
@@ -17,23 +16,16 @@ def main(
     first: Annotated[int, typer.Option(min=0, help="The seed to start from.")] = 0,
     seed: Annotated[int | None, typer.Option(help="Replay this one, and tell its story.")] = None,
     workers: Annotated[int | None, typer.Option(min=1, help="Default: one a core.")] = None,
-    late_registrations: Annotated[
-        bool, typer.Option(help="Let one arrive after its agent has given up on it.")
-    ] = False,
-    count_strays: Annotated[
-        bool, typer.Option(help="Count processes that were given up on toward overbooking.")
-    ] = False,
 ) -> None:
     """Run masters and agents through simulated faults. Exit with 1 if a rule is broken."""
-    run = partial(simulate, late_registrations=late_registrations, count_strays=count_strays)
     if seed is not None:
-        verdict = run(seed)
+        verdict = simulate(seed)
         print("\n".join(verdict.story))
         raise typer.Exit(bool(verdict.rule))
     started, failures = time.monotonic(), 0
     seen: Counter[str] = Counter()
     with ProcessPoolExecutor(workers) as pool:
-        for verdict in pool.map(run, range(first, first + seeds), chunksize=10):
+        for verdict in pool.map(simulate, range(first, first + seeds), chunksize=10):
             seen += verdict.seen
             if verdict.rule:
                 failures += 1

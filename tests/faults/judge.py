@@ -48,8 +48,6 @@ class Judge:
             run.host.name == task.agent_name, "misplaced launch", f"{task.name} on {run.host.name}"
         )
         running = [each for each in self.runs.values() if each.alive and each.host is run.host]
-        if not self._world.count_strays:
-            running = [each for each in running if not self._was_given_up(self.tasks[each.id])]
         cpus = sum(each.cpus for each in running)
         self._require(cpus <= CPUS, "overbooking", f"{cpus} cpus run on {run.host.name}")
 

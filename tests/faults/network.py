@@ -107,8 +107,6 @@ class Stream:
 
     def close(self):
         self._opening.cancel()
-        if self.up.sent == 1 and not self.network.late_registrations:
-            self.up.in_flight.clear()
         self.up.end(_error())
 
     def sever(self):
@@ -165,9 +163,8 @@ class _ServerContext:
 
 
 class Network:
-    def __init__(self, world, late_registrations):
+    def __init__(self, world):
         self.random, self.strikes = world.random, world.strikes
-        self.late_registrations = late_registrations
         self.streams = []
         self._world = world
         self._parted_until = {}

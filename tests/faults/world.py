@@ -37,14 +37,9 @@ class Verdict:
     seen: Counter[str]  # Faults and outcomes, by kind.
 
 
-def simulate(seed, *, late_registrations=False, count_strays=False):
-    """Each option makes the run stricter, and some seeds then fail.
-
-    `late_registrations`: one may still arrive after its agent has given up on that stream.
-    `count_strays`: processes of an agent that was given up as gone count toward overbooking.
-    """
+def simulate(seed):
     loop = VirtualLoop()
-    world = World(seed, loop, late_registrations, count_strays)
+    world = World(seed, loop)
     with ExitStack() as stack:
         for module, name, replacement in (
             (time, "monotonic", loop.time),
@@ -67,11 +62,11 @@ def simulate(seed, *, late_registrations=False, count_strays=False):
 
 
 class World:
-    def __init__(self, seed, loop, late_registrations, count_strays):
-        self.seed, self.loop, self.count_strays = seed, loop, count_strays
+    def __init__(self, seed, loop):
+        self.seed, self.loop = seed, loop
         self.random = random.Random(seed)
         self.seen = Counter()
-        self.network = Network(self, late_registrations)
+        self.network = Network(self)
         self.database, self.judge = Database(), Judge(self)
         self.masters, self.hosts = {}, {}
         # Mild runs get far enough to meet what a harsh one would never reach.

@@ -55,7 +55,7 @@ def _validate_agent(state: State, agent: Agent) -> None:
     assert _row(table.total_reserved, agent) == total.reserved.sizes
     assert _row(table.reserved, agent) == free.reserved.sizes
     assert _row(table.withheld, agent) == agent.withheld
-    assert table.flags.of("connected")[agent.slot] == agent.connected
+    assert table.flags.of("connected")[agent.slot] == agent.is_ready
     assert (agent in state.silent_agents) == (agent.state == "disconnected")
     assert (agent in state.unreachable_agents) == (agent.state == "unreachable")
     assert (agent.connected and not agent.drain) or not agent.offers

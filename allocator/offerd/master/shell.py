@@ -58,6 +58,7 @@ class Shell:
             agent_pb2.ConnectResponse, config.report_ms / 1000, _REPORTS_PER_HEARTBEAT
         )
         self.frameworks = Peers(framework_pb2.SubscribeResponse, config.heartbeat_ms / 1000, 1)
+        self.registered_at: dict[str, tuple[str, int]] = {}  # Each agent's boot, and its own clock.
         self.registry = Registry(records, self.keep)
         self.relay = OutputRelay(self)
         self._core = core

@@ -26,6 +26,7 @@ class Agent:
     has_reservations: bool
     connected: bool = False
     unreachable: bool = False
+    strays: frozenset[str] = frozenset()  # Launches that still run there, and are on no books.
     drain: Drain | None = None
     pools: dict[str, Pool] = field(default_factory=dict)  # Behind it, by resource.
     changed_at: int = 0  # The table's change count when `free` last changed.
@@ -44,6 +45,10 @@ class Agent:
     filters_checked: Resources | None = None  # The `free` that they were last compared with.
     offers_made: int = 0
     turns: dict[Seat, int] = field(default_factory=dict)  # Each waits until `offers_made` is this.
+
+    @property
+    def is_ready(self) -> bool:
+        return self.connected and not self.strays
 
     @property
     def state(self) -> str:

@@ -1,7 +1,7 @@
 """The agents, with their numbers in NumPy columns so that a predicate takes them all at once."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -114,8 +114,9 @@ class AgentTable:
         self._spare.append(agent.slot)
         self.attributes.forget()
 
-    def set_connected(self, agent: Agent, connected: bool) -> None:
-        agent.connected = self.flags["connected"][agent.slot] = connected
+    def set_connected(self, agent: Agent, connected: bool, strays: Iterable[str] = ()) -> None:
+        agent.connected, agent.strays = connected, frozenset(strays)
+        self.flags["connected"][agent.slot] = agent.is_ready
 
     def set_drain(self, agent: Agent, drain: Drain | None) -> None:
         agent.drain, self.flags["draining"][agent.slot] = drain, drain is not None

@@ -39,11 +39,13 @@ def register(state: State, event: AgentRegistered) -> None:
         _reconcile(state, agent, known, missing)
         if info != agent.info:
             _redescribe(state, agent, info)
-    for launch_id in event.launch_ids:
-        if launch_id not in agent.tasks:
-            state.emit(Kill(info.id, launch_id))  # It would use what the books show as free.
+    strays = [launch_id for launch_id in event.launch_ids if launch_id not in agent.tasks]
+    for launch_id in strays:
+        state.emit(Kill(info.id, launch_id))  # It would use what the books show as free.
+    if strays:
+        offers.rescind_all(state, agent, "its agent runs tasks that were given up")
     absence.end(state, agent)
-    state.agents.set_connected(agent, True)
+    state.agents.set_connected(agent, True, strays)
     state.reopen(agent)
 
 

@@ -77,6 +77,9 @@ def update(state: State, event: LaunchUpdated) -> None:
         advance(state, task, event.status)
     if event.status.state.terminal:
         state.emit(Confirm(event.agent_id, event.launch_id))
+        if agent and event.launch_id in agent.strays:
+            state.agents.set_connected(agent, True, agent.strays - {event.launch_id})
+            state.reopen(agent)
 
 
 def advance(state: State, task: Task, status: Status) -> None:

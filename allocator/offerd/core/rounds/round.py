@@ -40,7 +40,7 @@ def _run_pass(state: State, gained: dict[Agent, None]) -> list[Offer]:
     for agent in dict.fromkeys(state.held_back) | gained if state.held_back else gained:
         if agent.filters:
             state.filters.refresh(agent)
-        if agent.connected and not agent.drain and agent not in state.cooling:
+        if agent.is_ready and not agent.drain and agent not in state.cooling:
             open_agents.append(agent)
     classic, declared = ClassicOffers(state, open_agents), DeclaredOffers(state, gained)
     if open_agents or state.waiting_seats:

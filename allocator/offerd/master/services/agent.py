@@ -8,7 +8,7 @@ from offerd.core import events
 from offerd.core.books.records import AgentInfo
 from offerd.core.names import check_name
 from offerd.core.status import Reason, TaskState
-from offerd.errors import Forbidden, Invalid
+from offerd.errors import Forbidden, Invalid, Superseded
 from offerd.master.access.records import Kind, hash_secret
 from offerd.master.clock import now_ms
 from offerd.master.reports import decode_load
@@ -21,6 +21,7 @@ from offerd.version import VERSION
 log = logging.getLogger(__name__)
 
 _AGENT_ID_DIGITS = 32
+_LONGEST_DELAY_MS = 600_000  # Further back than this, the clock was reset.
 
 
 class AgentService(Service, agent_pb2_grpc.AgentServiceServicer):
@@ -33,7 +34,12 @@ class AgentService(Service, agent_pb2_grpc.AgentServiceServicer):
         _check_identity(call, info.name)
         if known := shell.state.agents.by_id.get(info.id):  # It would inherit that agent's tasks.
             _check_identity(call, known.info.name)
+        boot_id, clock_ms = shell.registered_at.get(info.id, ("", 0))
+        if boot_id == info.boot_id and 0 < clock_ms - first.clock_ms < _LONGEST_DELAY_MS:
+            # Its list of launches is old, and those that it lacks would be taken as lost.
+            raise Superseded("the agent has registered again since it sent this")
         shell.apply(events.AgentRegistered(info, first.register.launch_ids))
+        shell.registered_at[info.id] = info.boot_id, first.clock_ms
         stream = shell.agents.attach(info.id)
         receive = partial(_receive, shell, info.id, stream)
         log.info("agent connected", extra={"agent": info.name, "resources": str(info.resources)})

@@ -19,9 +19,13 @@ class Connected(Predicate):
         return only(query.state.agents.flags.of("connected"))
 
     def why(self, query: Query, agent: Agent) -> str:
+        if agent.strays:
+            return "it is back, and is stopping the tasks that were given up as lost"
         return "unreachable" if agent.unreachable else "not connected to the master"
 
     def advice(self, query: Query, agents: Sequence[Agent]) -> str:
+        if all(agent.strays for agent in agents):
+            return "Wait for those tasks to end."
         return "Start the disconnected agents again, or check their link to the master."
 
 
