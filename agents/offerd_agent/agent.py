@@ -5,7 +5,7 @@ import logging
 import shutil
 import socket
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import closing, suppress
 
 import psutil
 
@@ -26,6 +26,7 @@ from offerd_agent.gpus.inventory import gpu_attributes, own_devices
 from offerd_agent.gpus.pool import GpuPool
 from offerd_agent.gpus.queue import GpuQueue
 from offerd_agent.hostname import check_hostname
+from offerd_agent.isolation import choose_isolation
 from offerd_agent.launcher.processes import boot_id
 from offerd_agent.launcher.protocol import Message
 from offerd_agent.launcher_link import LauncherLink
@@ -33,8 +34,12 @@ from offerd_agent.launches import Launches
 from offerd_agent.load.host import find_host
 from offerd_agent.load.meter import Meter
 from offerd_agent.load.sampler import Sampler
+from offerd_agent.loans import Loans
 from offerd_agent.master_link import MasterLink
 from offerd_agent.orders import Orders
+from offerd_agent.signals.feed import Feed, parse_command
+from offerd_agent.signals.idle import find_idle_clock
+from offerd_agent.signals.recent import Signals
 from offerd_agent.users import TaskUsers
 from offerd_agent.workdir import claim
 
@@ -55,6 +60,7 @@ async def run_agent(config: AgentConfig, connection: Source) -> None:
     max_output_bytes = parse_size("--max-output", config.max_output)
     keep_seconds = parse_seconds("--keep-for", config.keep_for)
     keep_bytes = parse_size("--keep-size", config.keep_size) if config.keep_size else 0
+    signals = Signals(Feed(parse_command(config.collector)), find_idle_clock(), config.host_parts)
     gpus = GpuPool(own_devices(declared, config))
     identity = Register(
         name=check_name("agent name", config.name or socket.gethostname()),
@@ -65,22 +71,34 @@ async def run_agent(config: AgentConfig, connection: Source) -> None:
         transient=config.stop_tasks_on_exit,
     )
     with claim(config.work_dir, users.switches) as work_dir:
-        host = find_host()
+        host = config.host or find_host()
         resources = advertised_resources(declared, config, host.capacity, len(gpus.devices))
         identity.agent_id = work_dir.agent_id
         identity.resources.extend(encode_resources(resources))
+        isolation = choose_isolation(config.isolation, work_dir)
+        identity.isolation = isolation.name
         launcher = LauncherLink(work_dir.launcher, config.stop_tasks_on_exit)
         news = asyncio.Event()
-        orders = Orders(work_dir, identity.name, users, max_output_bytes)
+        orders = Orders(
+            work_dir,
+            identity.name,
+            users,
+            max_output_bytes,
+            isolation.cgroups,
+            config.max_processes,
+        )
         launches = Launches(orders.start, launcher.send, GpuQueue(gpus, launcher.send), news.set)
         keep_bytes = keep_bytes or int(_KEPT_SHARE * shutil.disk_usage(work_dir.root).total)
         collector = Collector(work_dir, Retention(keep_seconds, keep_bytes), launches.__contains__)
         try:
             await _attach(launcher, launches, collector)
             await gpus.look_for_outsiders(launcher.pid)
-            with Meter(host, config, launcher) as meter:
-                sampler = Sampler(meter, launches.live, gpus, news)
-                link = MasterLink(masters, Dialogue(identity, launches), work_dir, sampler, news)
+            loans = Loans(config, host, resources, launches)
+            with Meter(host, config, launcher) as meter, closing(loans), closing(signals):
+                sampler = Sampler(meter, launches.requests, gpus, news)
+                sampler.watchers = (loans, signals)
+                dialogue = Dialogue(identity, launches)
+                link = MasterLink(masters, dialogue, work_dir, sampler, loans, news)
                 await _serve(link, launcher, collector, config)
         finally:
             await launcher.close(wait_for_exit=config.stop_tasks_on_exit or not launches.live)

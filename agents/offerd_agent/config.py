@@ -6,7 +6,10 @@ from pathlib import Path
 from offerd.core.durations import parse_duration
 from offerd.core.resources import MILLI, parse_scalar
 from offerd.errors import Invalid
+from offerd_agent.load.host import Host
 from offerd_agent.load.source import LoadSource
+
+MAX_PROCESSES = 8192
 
 
 @dataclass(frozen=True, slots=True)
@@ -20,12 +23,16 @@ class AgentConfig:
     task_user: str = ""  # A name or a number. Empty: the master's mapping, else nobody.
     keep_for: str = "7d"  # The sandbox and output of an ended task.
     keep_size: str = ""  # Those of all ended tasks. Empty: a fifth of the filesystem.
+    isolation: str = "auto"  # Or "cgroup", or "process".
+    max_processes: int = MAX_PROCESSES  # And threads, of each task. Only cgroups enforce it.
+    collector: str = ""  # A command that prints interference signals.
     # Agents that split one host each get one part of what is detected, and of the outside load.
     host_parts: int = 1
     host_part: int = 0
     stop_tasks_on_exit: bool = False
     # Takes the place of the host's other processes. All of it counts, whatever `host_parts` is.
     outside_load: LoadSource | None = None
+    host: Host | None = None  # Takes the place of this one, to play a smaller.
 
 
 def parse_size(flag: str, text: str) -> int:

@@ -17,6 +17,7 @@ from offerd_agent.dialogue import Dialogue
 from offerd_agent.hostname import default_hostname
 from offerd_agent.launcher.lease import clock_ms
 from offerd_agent.load.sampler import Sampler
+from offerd_agent.loans import Loans
 from offerd_agent.output import OutputReads
 from offerd_agent.workdir import WorkDir
 
@@ -39,6 +40,7 @@ class MasterLink:
     dialogue: Dialogue
     work_dir: WorkDir
     sampler: Sampler
+    loans: Loans
     news: asyncio.Event  # Set when there is something to send.
     registered: bool = False
     _logged: dict[str, tuple[int, str]] = field(default_factory=dict)  # By address.
@@ -108,6 +110,7 @@ class MasterLink:
         self._logged.clear()
         self.masters.reached(terms.masters)
         self.sampler.adjust(terms.window_seconds, self.dialogue.period_seconds)
+        self.loans.adopt(terms.lending)
         log.info("registered", extra={"master": address, "epoch": terms.epoch})
         reads = OutputReads(self.work_dir, self.dialogue.launches, self.news)
         self.dialogue.launches.on_end = reads.check

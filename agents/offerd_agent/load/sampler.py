@@ -2,12 +2,14 @@
 
 import asyncio
 import time
-from collections.abc import Container
+from collections.abc import Mapping, Sequence
+from typing import Protocol
 
-from offerd.v1.agent_pb2 import LoadReport, LoadSummary
+from offerd.v1.agent_pb2 import History, LoadReport, LoadSummary
 from offerd_agent.gpus.pool import GpuPool
+from offerd_agent.launcher.request import Request
 from offerd_agent.load.meter import Meter
-from offerd_agent.load.window import Window
+from offerd_agent.load.window import Sample, Window
 
 SAMPLE_SECONDS = 1.0
 LARGE_CHANGE = 0.05  # Of capacity.
@@ -17,12 +19,21 @@ _FIRST_SAMPLES, _FIRST_SAMPLE_SECONDS = 3, 0.08
 _WINDOW_SECONDS, _REPORT_SECONDS = 30.0, 5.0
 
 
+class Watcher(Protocol):
+    """It sees every sample, and adds its own figures to each report."""
+
+    def observe(self, sample: Sample, window: Window) -> None: ...
+
+    def describe(self, report: LoadReport) -> None: ...
+
+
 class Sampler:
     def __init__(
-        self, meter: Meter, running: Container[str], gpus: GpuPool, news: asyncio.Event
+        self, meter: Meter, running: Mapping[str, Request], gpus: GpuPool, news: asyncio.Event
     ) -> None:
         self.first_look = asyncio.Event()
         self.report_is_due = False
+        self.watchers: Sequence[Watcher] = ()
         self._meter = meter
         self._running = running
         self._gpus = gpus
@@ -41,7 +52,7 @@ class Sampler:
     def report(self) -> LoadReport | None:
         """The summary to send now."""
         self.report_is_due = False
-        self._reported = self._window.report(time.monotonic(), self._running)
+        self._reported = self._summarize()
         if not self._gpus.devices:
             return self._reported
         report = self._reported or LoadReport()
@@ -57,12 +68,22 @@ class Sampler:
         while True:
             await _next_tick(_YOUNG_SAMPLE_SECONDS if self._window.young else SAMPLE_SECONDS)
             await self._sample()
-            if self._is_news(self._window.report(time.monotonic(), self._running)):
+            if self._is_news(self._summarize()):
                 self.ask_for_report()
 
     async def _sample(self) -> None:
         if sample := await self._meter.sample():
             self._window.add(sample)
+            for watcher in self.watchers:
+                watcher.observe(sample, self._window)
+
+    def _summarize(self) -> LoadReport | None:
+        revocable = {key for key, request in self._running.items() if request.revocable}
+        report = self._window.report(time.monotonic(), self._running, revocable)
+        if report is not None:
+            for watcher in self.watchers:
+                watcher.describe(report)
+        return report
 
     def _is_news(self, now: LoadReport | None) -> bool:
         before = self._reported
@@ -70,13 +91,28 @@ class Sampler:
             return now is not None
         # At the start even a small change can be what a task for the whole host is waiting for.
         least = LARGE_CHANGE / 10 if self._window.young else LARGE_CHANGE
-        return max(_change(before.cpus, now.cpus), _change(before.mem, now.mem)) > least
+        return (
+            max(_change(before.cpus, now.cpus), _change(before.mem, now.mem)) > least
+            or _shift(before.cpus_history, now.cpus_history) > LARGE_CHANGE * now.cpus.capacity
+            or _shift(before.mem_history, now.mem_history) > LARGE_CHANGE * now.mem.capacity
+            or _known_signals(before) != _known_signals(now)
+        )
 
 
 def _change(before: LoadSummary, now: LoadSummary) -> float:
     figures = ("mean", "deviation", "forecast")
     moves: list[float] = [abs(getattr(now, each) - getattr(before, each)) for each in figures]
     return max(moves) / now.capacity
+
+
+def _shift(before: History, now: History) -> float:
+    """In what the master lends by: a lull below the mean changes nothing."""
+    level = max(now.mean, now.latest) - max(before.mean, before.latest)
+    return max(abs(level), abs(now.deviation - before.deviation), abs(now.peak - before.peak))
+
+
+def _known_signals(report: LoadReport) -> list[bool]:
+    return [report.contention.HasField(name) for name in ("ipc", "mem_read", "mem_write")]
 
 
 async def _next_tick(period_seconds: float) -> None:

@@ -22,6 +22,10 @@ class Sample:
     outside: Load
     tasks: dict[str, Load]
 
+    @property
+    def total(self) -> Load:
+        return Load(*map(sum, zip(self.outside, *self.tasks.values(), strict=True)))
+
 
 class Window:
     def __init__(self, capacity: Load, span_seconds: float, ahead_seconds: float) -> None:
@@ -47,8 +51,10 @@ class Window:
                 each.outside = Load(lasting, each.outside.mem_mib)
         self._covered_seconds += sample.seconds
 
-    def report(self, now: float, running: Container[str]) -> LoadReport | None:
-        """Sum up the outside load and the tasks that are `running`. None: nothing is known."""
+    def report(
+        self, now: float, running: Container[str], revocable: Container[str] = ()
+    ) -> LoadReport | None:
+        """Sum up the outside load and the firm tasks that are `running`. None: nothing is known."""
         samples = [each for each in self._samples if now - each.at < self.span_seconds]
         if not samples:
             return None
@@ -59,11 +65,13 @@ class Window:
         for launch_id in samples[-1].tasks:
             if launch_id in running:
                 task_cpus, task_mem = _series(launch_id, samples, weights)
-                cpus, mem = list(map(add, cpus, task_cpus)), list(map(add, mem, task_mem))
+                if launch_id not in revocable:
+                    cpus, mem = list(map(add, cpus, task_cpus)), list(map(add, mem, task_mem))
                 report.launches.add(
                     launch_id=launch_id,
                     cpus=_mean(task_cpus, weights),
                     mem=_mean(task_mem, weights),
+                    revocable=launch_id in revocable,
                 )
         report.cpus.CopyFrom(self._summary(cpus, times, weights, self.capacity.cpus))
         report.mem.CopyFrom(self._summary(mem, times, weights, self.capacity.mem_mib))

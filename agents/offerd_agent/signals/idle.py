@@ -1,5 +1,7 @@
 """How long the agent's cores have been idle."""
 
+import os
+import sys
 from collections.abc import Callable, Collection
 from functools import partial
 from pathlib import Path
@@ -7,10 +9,9 @@ from pathlib import Path
 import psutil
 
 
-def find_idle_clock(
-    cores: Collection[int], sysfs: Path = Path("/sys/devices/system/cpu")
-) -> Callable[[], float]:
+def find_idle_clock(sysfs: Path = Path("/sys/devices/system/cpu")) -> Callable[[], float]:
     """Return a reader of idle core-seconds. Only their growth means anything."""
+    cores = os.sched_getaffinity(0) if sys.platform == "linux" else range(os.cpu_count() or 1)
     states = [list(sysfs.glob(f"cpu{core}/cpuidle/state*/time")) for core in cores]
     if all(states):
         return partial(_residency_seconds, [path for paths in states for path in paths])

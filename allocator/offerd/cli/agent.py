@@ -1,5 +1,6 @@
 """`offerd agent`."""
 
+from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
 
@@ -8,6 +9,12 @@ import typer
 from offerd.cli.options import ConnectionFlag, LogLevel, LogLevelFlag
 
 commands = typer.Typer()
+
+
+class Isolation(StrEnum):
+    AUTO = "auto"
+    CGROUP = "cgroup"
+    PROCESS = "process"
 
 
 @commands.command()
@@ -39,6 +46,18 @@ def agent(
             "the one that the operator maps the task's owner to, else nobody.",
         ),
     ] = "",
+    isolation: Annotated[
+        Isolation,
+        typer.Option(
+            help="How tasks are confined. auto: by cgroups where the agent may make them."
+        ),
+    ] = Isolation.AUTO,
+    max_processes: Annotated[
+        int,
+        typer.Option(
+            metavar="N", min=1, max=2**22, help="The most processes and threads in a task's cgroup."
+        ),
+    ] = 8192,
     max_output: Annotated[
         str,
         typer.Option(
@@ -69,6 +88,16 @@ def agent(
 
     start_logging(log_level)
     config = AgentConfig(
-        work_dir, name, resources, attributes, hostname, max_output, task_user, keep_for, keep_size
+        work_dir,
+        name,
+        resources,
+        attributes,
+        hostname,
+        max_output,
+        task_user,
+        keep_for,
+        keep_size,
+        isolation=isolation,
+        max_processes=max_processes,
     )
     run_until_signalled(run_agent(config, connection))
