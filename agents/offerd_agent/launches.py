@@ -148,7 +148,7 @@ class Launches:
         if event.get("leased"):
             self.leased.add(event["id"])
         if event["kind"] == "started":
-            self.requests.setdefault(event["id"], Request(*event.get("request", ())))
+            self.requests.setdefault(event["id"], Request.of(event))
         if event.get("dying"):
             self.dying.add(event["id"])
         if usage := event.get("usage"):
@@ -158,7 +158,7 @@ class Launches:
     def _stop(self, launch_id: str, most_grace_seconds: float | None, **cause: str) -> None:
         self.dying.add(launch_id)
         order = {"kind": "kill", "id": launch_id, "most_grace_seconds": most_grace_seconds}
-        self._send(order | cause)
+        self._send(order | {"cause": cause})
 
     def _pass_lease_on(self) -> None:
         """A new agent has none yet, and the launcher keeps to the one that it has."""

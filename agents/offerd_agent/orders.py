@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from offerd.v1.agent_pb2 import Launch
 from offerd.wire import decode_command
+from offerd_agent.config import MAX_PROCESSES
 from offerd_agent.gpus.inventory import VISIBLE
 from offerd_agent.launcher.protocol import Message
 from offerd_agent.users import TaskUsers, login_environment
@@ -16,6 +17,8 @@ class Orders:
     agent_name: str
     users: TaskUsers
     max_output_bytes: int
+    cgroups: Message | None = None
+    max_processes: int = MAX_PROCESSES
 
     def start(self, launch: Launch) -> Message:
         launch_id = check_launch_id(launch.launch_id)
@@ -41,4 +44,6 @@ class Orders:
             "signal": command.kill_signal,
             "grace_seconds": command.kill_grace_seconds,
             "leased": command.at_most_once,
+            "cgroups": self.cgroups,
+            "max_processes": self.max_processes,
         }

@@ -1,5 +1,6 @@
 """From what the launcher saw to what the master is told."""
 
+import math
 import signal
 
 from offerd.core.status import Reason, Status, TaskState
@@ -9,6 +10,7 @@ RUNNING = Status(TaskState.RUNNING)
 LOST = Status(TaskState.LOST, None, Reason.LAUNCHER_LOST, "the launcher died, or its host did")
 EXPIRED = Status(TaskState.LOST, None, Reason.LEASE_EXPIRED, "no master renewed its lease in time")
 _FINISHED = Status(TaskState.FINISHED, 0, Reason.EXITED)
+_HOST_OUT_OF_MEMORY = "killed by the kernel within its own limit: the host ran out of memory"
 
 
 def status_of(event: Message) -> Status:
@@ -17,6 +19,16 @@ def status_of(event: Message) -> Status:
             return RUNNING
         case {"lease_expired": True}:
             return EXPIRED
+        case {"returncode": int(code), "over_limit_mib": limit_mib}:
+            message = _over_limit(limit_mib, event["usage"]["peak_mem"])
+            # It can have outlived the child that the kernel killed, and exited with 0.
+            exit_code = _exit_code(code or -signal.SIGKILL)
+            return Status(TaskState.FAILED, exit_code, Reason.OUT_OF_MEMORY, message)
+        case {"returncode": int(code), "host_out_of_memory": True, "revocable": True}:
+            return Status(TaskState.KILLED, _exit_code(code), Reason.EVICTED, _HOST_OUT_OF_MEMORY)
+        case {"returncode": int(code), "host_out_of_memory": True}:
+            exit_code = _exit_code(code or -signal.SIGKILL)
+            return Status(TaskState.FAILED, exit_code, Reason.SIGNALLED, _HOST_OUT_OF_MEMORY)
         case {"returncode": int(code), "eviction": str(message)}:
             return Status(TaskState.KILLED, _exit_code(code), Reason.EVICTED, message)
         case {"returncode": int(code), "killed": True}:
@@ -31,6 +43,15 @@ def status_of(event: Message) -> Status:
         case {"error": str(message), "exit_code": int(code)}:
             return Status(TaskState.FAILED, code, Reason.START_FAILED, message)
     return LOST
+
+
+def _over_limit(limit_mib: float, peak_mib: float) -> str:
+    """How much it would have gone on to use is unknown."""
+    enough_mib = math.ceil(max(2 * limit_mib, 1.25 * peak_mib))
+    return (
+        f"exceeded its own memory limit of {limit_mib:.10g} MiB; "
+        f"ask for more, such as --mem {enough_mib}"
+    )
 
 
 def _exit_code(returncode: int) -> int:

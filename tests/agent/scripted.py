@@ -55,6 +55,7 @@ class ScriptedMaster(agent_pb2_grpc.AgentServiceServicer):
         self.refused = 0
         self.greetings = []  # The first message of each stream.
         self.history = {}  # Each launch's statuses, as they came.
+        self.usage = {}
         self.reports = []
         self.ids = (f"{number:x}" for number in itertools.count(0xA000))
         self._read_ids = itertools.count(1)
@@ -106,6 +107,7 @@ class ScriptedMaster(agent_pb2_grpc.AgentServiceServicer):
             status = decode_status(update.status)
             self.history.setdefault(update.launch_id, []).append(status)
             if status.state.terminal:
+                self.usage[update.launch_id] = update.usage
                 ended.append(update.launch_id)
         if ended and self.acknowledges:
             self.send(acknowledged_launch_ids=ended)

@@ -28,7 +28,9 @@ class Host:
 
     def start(self):
         self.process = Process(self.name)
-        config = AgentConfig(Path("/nowhere"), self.name, hostname=self.name, keep_size="1G")
+        config = AgentConfig(
+            Path("/nowhere"), self.name, hostname=self.name, keep_size="1G", isolation="process"
+        )
         connection = Connection(tuple(self._world.masters), TOKEN)
         self._world.watch(self.process.spawn(agent.run_agent(config, connection)))
 

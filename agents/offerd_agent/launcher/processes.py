@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import resource
 import signal
 import subprocess
 import sys
@@ -10,9 +11,12 @@ from collections.abc import Iterable
 from contextlib import suppress
 from typing import NamedTuple
 
+from offerd_agent.launcher.kernel_files import read
+
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 _TICKS_PER_SECOND = os.sysconf("SC_CLK_TCK")
 _PAGE_BYTES = os.sysconf("SC_PAGE_SIZE")
+_VFORK_SECONDS = 0.2  # Until its exec, a young process can show all its parent's memory as its own.
 
 
 class Process(NamedTuple):
@@ -38,9 +42,13 @@ class Table:
     def mem_bytes(self, pid: int) -> int:
         raise NotImplementedError
 
+    def unshared_bytes(self, process: Process) -> int:
+        """As `mem_bytes`, with each page split among the processes that share it, if possible."""
+        return self.mem_bytes(process.pid)
+
     def launch_id(self, pid: int) -> str:
         """The process's OFFERD_LAUNCH_ID, if that can be seen."""
-        environment = b"\0" + _read(f"/proc/{pid}/environ")
+        environment = b"\0" + read(f"/proc/{pid}/environ")
         value = environment.partition(b"\0OFFERD_LAUNCH_ID=")[2].partition(b"\0")[0]
         return value.decode(errors="replace")
 
@@ -68,7 +76,7 @@ class ProcTable(Table):
     """Reads only what it is asked about, so that no task pays for a scan of the host."""
 
     def get(self, pid: int) -> Process | None:
-        fields = _read(f"/proc/{pid}/stat").rpartition(b")")[2].split()
+        fields = read(f"/proc/{pid}/stat").rpartition(b")")[2].split()
         if not fields:
             return None
         cpu_seconds = sum(map(int, fields[11:15])) / _TICKS_PER_SECOND
@@ -81,13 +89,20 @@ class ProcTable(Table):
         return [
             int(child)
             for thread in _list(f"/proc/{pid}/task")
-            for child in _read(f"/proc/{pid}/task/{thread}/children").split()
+            for child in read(f"/proc/{pid}/task/{thread}/children").split()
         ]
 
     def mem_bytes(self, pid: int) -> int:
-        pages = _read(f"/proc/{pid}/statm").split()
+        pages = read(f"/proc/{pid}/statm").split()
         # Resident, less what is backed by files and so can be reclaimed.
         return (int(pages[1]) - int(pages[2])) * _PAGE_BYTES if pages else 0
+
+    def unshared_bytes(self, process: Process) -> int:
+        uptime_seconds = float(read("/proc/uptime").split()[0])
+        if uptime_seconds - process.start_time / _TICKS_PER_SECOND < _VFORK_SECONDS:
+            return 0
+        kib = read(f"/proc/{process.pid}/smaps_rollup").partition(b"Pss_Anon:")[2].split()
+        return int(kib[0]) * 1024 if kib else self.mem_bytes(process.pid)
 
 
 class PsTable(Table):
@@ -128,7 +143,7 @@ def look() -> Table:
 
 def boot_id() -> str:
     """Empty where start times are absolute, and so need none."""
-    return _read("/proc/sys/kernel/random/boot_id").decode().strip()
+    return read("/proc/sys/kernel/random/boot_id").decode().strip()
 
 
 def adopt_orphans() -> None:
@@ -145,6 +160,10 @@ def _prctl(option: int, value: int) -> None:
         ctypes.CDLL(None).prctl(option, *map(ctypes.c_ulong, (value, 0, 0, 0)))
 
 
+def cpu_seconds_in(usage: resource.struct_rusage) -> float:
+    return usage.ru_utime + usage.ru_stime
+
+
 def send_signal(pid: int, number: int) -> bool:
     """Return whether it reached anyone. A negative id names a process group."""
     try:
@@ -152,12 +171,6 @@ def send_signal(pid: int, number: int) -> bool:
     except (ProcessLookupError, PermissionError):
         return False
     return True
-
-
-def _read(path: str) -> bytes:
-    with suppress(OSError), open(path, "rb", buffering=0) as file:  # noqa: PTH123
-        return file.readall()
-    return b""
 
 
 def _list(path: str) -> list[str]:

@@ -2,8 +2,18 @@
 
 from typing import NamedTuple
 
+from offerd_agent.launcher.protocol import Message
+
 
 class Request(NamedTuple):
     cpus: float = 0
     mem_mib: float = 0  # Zero: no limit.
     revocable: bool = False
+
+    @classmethod
+    def of(cls, message: Message) -> "Request":
+        return cls(*message.get("request", ()))
+
+    @property
+    def mem_bytes(self) -> int:
+        return min(round(self.mem_mib * 2**20), 2**62)  # The kernel would wrap a larger limit.

@@ -13,6 +13,7 @@ from offerd_agent.launcher.journal import Journal
 from offerd_agent.launcher.lease import Lease
 from offerd_agent.launcher.protocol import PROTOCOL, SOCKET_NAME, Decoder, Message, encode
 from offerd_agent.launcher.supervisor import Supervisor, kill_leftovers
+from offerd_agent.launcher.trees import Trees
 
 STOP_GRACE_SECONDS = 1.0
 _DEADLINE_POLL_SECONDS = 0.05
@@ -41,7 +42,8 @@ class Server:
         self._journal = Journal(Path("journal"), processes.boot_id())
         self._peer: Peer | None = None
         self._selector = selectors.DefaultSelector()
-        self._supervisor = Supervisor(self._report, self._selector)
+        self._trees = Trees(Path("cgroups"))
+        self._supervisor = Supervisor(self._report, self._selector, self._trees)
         self._listener = _listen()
         self._wakeups = _wake_on_exits()
         self._selector.register(self._listener, selectors.EVENT_READ, self._accept)
@@ -56,6 +58,7 @@ class Server:
                 key.data()
             self._supervisor.settle()
             self._flush()
+        self._trees.sweep_recorded()
         Path(SOCKET_NAME).unlink(missing_ok=True)
 
     def _holds_unsaved_outcomes(self) -> bool:
@@ -67,11 +70,14 @@ class Server:
         """Deadlines are polled, because a timeout stands still while the host is suspended."""
         if self._supervisor.has_deadlines:
             return _DEADLINE_POLL_SECONDS
+        if not self._supervisor.idle:
+            return self._supervisor.seconds_until_watch
         return _FULL_DISK_POLL_SECONDS if self._journal.failure else None
 
     def _recover(self) -> None:
         running = [each for each in self._journal.launches.values() if each["kind"] != "ended"]
         kill_leftovers(running, self._journal.same_boot)
+        self._trees.sweep_recorded()
         for launch in running:
             self._report({"kind": "ended", "id": launch["id"], "lost": True})
 
@@ -129,7 +135,7 @@ class Server:
                 self._supervisor.renew(Lease(order["heard_ms"], order["length_ms"]))
             case "kill":
                 self._supervisor.kill(
-                    order["id"], order.get("most_grace_seconds"), order.get("eviction")
+                    order["id"], order.get("most_grace_seconds"), order.get("cause", {})
                 )
             case "forget":
                 self._journal.record(order)

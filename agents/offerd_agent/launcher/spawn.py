@@ -4,12 +4,16 @@ import errno
 import os
 import selectors
 import subprocess
+from functools import partial
 from pathlib import Path
 
+from offerd_agent.launcher import priority
 from offerd_agent.launcher.account import acting_as
+from offerd_agent.launcher.cgroup import Cgroup
 from offerd_agent.launcher.processes import die_with_parent
 from offerd_agent.launcher.protocol import Message
 from offerd_agent.launcher.pump import Pump
+from offerd_agent.launcher.request import Request
 from offerd_agent.launcher.segments import STREAMS, SegmentWriter
 
 _SHOWN_CHARACTERS = 200
@@ -25,13 +29,15 @@ class StartFailed(Exception):
         self.exit_code = exit_code
 
 
-def spawn(order: Message, selector: selectors.BaseSelector) -> tuple[int, list[Pump]]:
+def spawn(
+    order: Message, cgroup: Cgroup | None, selector: selectors.BaseSelector
+) -> tuple[int, list[Pump]]:
     """Return the id of a process that leads a new session, and the pumps of its output."""
     writers = [SegmentWriter(order["output"], each, order["max_output_bytes"]) for each in STREAMS]
     pipes: list[tuple[int, int]] = []
     try:
         _prepare(order, pipes)
-        pid = _execute(order, *(theirs for _, theirs in pipes))
+        pid = _execute(order, cgroup, *(theirs for _, theirs in pipes))
     except StartFailed as failure:
         for ours, _ in pipes:
             os.close(ours)
@@ -60,8 +66,10 @@ def _prepare(order: Message, pipes: list[tuple[int, int]]) -> None:
         raise StartFailed(f"cannot create {what}: {error.strerror}") from None
 
 
-def _execute(order: Message, stdout: int, stderr: int) -> int:
+def _execute(order: Message, cgroup: Cgroup | None, stdout: int, stderr: int) -> int:
     user = order["user"]
+    # With nothing to do in the child, Popen can use vfork, which is faster.
+    is_plain = not (user or cgroup or order["leased"] or Request.of(order).revocable)
     try:
         with acting_as(user):
             try:
@@ -72,17 +80,31 @@ def _execute(order: Message, stdout: int, stderr: int) -> int:
                     stdout=stdout,
                     stderr=stderr,
                     start_new_session=True,
-                    user=user and user["uid"],
-                    group=user and user["gid"],
-                    # Nobody would be left to end its lease.
-                    preexec_fn=die_with_parent if order["leased"] else None,
+                    preexec_fn=None if is_plain else partial(_confine, order, cgroup),
                 )
             except OSError as error:
                 raise _explain(error, order) from None
+            except subprocess.SubprocessError:
+                raise StartFailed("cannot join the task's cgroup, or become its user") from None
     except OSError as error:
         raise StartFailed(f"cannot become the user {user['name']}: {error.strerror}") from None
     process.returncode = 0  # Or Popen would reap it, and take the exit code with it.
     return process.pid
+
+
+def _confine(order: Message, cgroup: Cgroup | None) -> None:
+    """Runs in the child, before its program, so that nothing of the task is ever outside."""
+    if user := order["user"]:
+        os.seteuid(os.getuid())
+    if cgroup:
+        cgroup.join()
+    if Request.of(order).revocable:
+        priority.step_back()
+    if user:
+        os.setregid(user["gid"], user["gid"])
+        os.setreuid(user["uid"], user["uid"])
+    if order["leased"]:  # Nobody would be left to end its lease. A change of user clears this.
+        die_with_parent()
 
 
 def _explain(error: OSError, order: Message) -> StartFailed:

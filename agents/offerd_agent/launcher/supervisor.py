@@ -10,57 +10,24 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from offerd_agent.launcher.lease import Lease, clock_ms
-from offerd_agent.launcher.processes import Process, Table, look, send_signal
+from offerd_agent.launcher.processes import Process, Table, cpu_seconds_in, look, send_signal
 from offerd_agent.launcher.protocol import Message
-from offerd_agent.launcher.pump import Pump
 from offerd_agent.launcher.spawn import StartedBefore, StartFailed, spawn
+from offerd_agent.launcher.task import Task
+from offerd_agent.launcher.trees import Trees
 
 _KEPT = ("request", "leased", "gpus")  # Of an order, for the agent that comes next.
-
-
-class Task:
-    def __init__(self, order: Message, pid: int, start_time: int, pumps: list[Pump]) -> None:
-        self.id: str = order["id"]
-        self.pid = pid
-        self.start_time = start_time
-        self.pumps = pumps
-        self.began = time.monotonic()
-        self.kill_signal = signal.Signals[order["signal"]]
-        self.grace_seconds: float = order["grace_seconds"]
-        self.members = {pid: start_time}  # As last seen. They stay ours if they lose their parent.
-        self.reaped_cpu_seconds = 0.0
-        self.has_group = True
-        self.kill_requested = False
-        self.eviction: str | None = None
-        self.lease_expired = False
-        self.sigkill_at = math.inf
-        self.returncode: int | None = None
-
-    def family(self, table: Table) -> list[Process]:
-        family = table.family(table.verified(self.members))
-        self.members = {process.pid: process.start_time for process in family}
-        return family
-
-    def signal(self, table: Table, number: int) -> bool:
-        """Signal each process once. Return whether there was any."""
-        family = self.family(table)
-        if self.returncode is not None and table.get(self.pid):
-            self.has_group = False  # The id is a stranger's now.
-        # The id of a group that has been empty may be given out again.
-        self.has_group = self.has_group and send_signal(-self.pid, number)
-        strays = [each.pid for each in family if not self.has_group or each.group != self.pid]
-        reached = [send_signal(pid, number) for pid in strays]
-        return self.has_group or any(reached)
-
-    def outcome(self) -> Message:
-        if self.lease_expired:
-            return {"lease_expired": True}
-        cause = {} if self.eviction is None else {"eviction": self.eviction}
-        return {"returncode": self.returncode, "killed": self.kill_requested} | cause
+_WATCH_SECONDS = 0.5
+_WATCH_SHARE = 0.05  # Of a core. With very many tasks the watch slows down instead.
+_HURRY_SECONDS = 5  # After SIGKILL. A task that outlasts this waits for something else.
 
 
 class Supervisor:
-    def __init__(self, report: Callable[[Message], None], selector: selectors.BaseSelector) -> None:
+    def __init__(
+        self, report: Callable[[Message], None], selector: selectors.BaseSelector, trees: Trees
+    ) -> None:
+        self._trees = trees
+        self._watch_at = 0.0
         self._report = report
         self._selector = selector
         self._tasks: dict[str, Task] = {}
@@ -76,7 +43,11 @@ class Supervisor:
 
     @property
     def has_deadlines(self) -> bool:
-        return bool(self._ending or self._leased)
+        return bool(self._ending or self._leased) or self._trees.has_lingering
+
+    @property
+    def seconds_until_watch(self) -> float:
+        return max(0.0, self._watch_at - time.monotonic())
 
     def is_dying(self, launch_id: str) -> bool:
         return launch_id in self._ending
@@ -87,39 +58,36 @@ class Supervisor:
             self._report(ended | {"lease_expired": True})
             return
         try:
-            pid, pumps = spawn(order, self._selector)
+            task = self._spawn(order)
         except StartedBefore:
             self._report(ended | {"lost": True})
         except StartFailed as failure:
             self._report(ended | {"error": str(failure), "exit_code": failure.exit_code})
         else:
-            process = look().get(pid)
-            task = Task(order, pid, process.start_time if process else 0, pumps)
-            self._tasks[task.id] = self._owners[pid] = task
+            if not self._tasks:
+                self._watch_at = task.began + _WATCH_SECONDS
+            self._tasks[task.id] = self._owners[task.pid] = task
             if order["leased"]:
                 self._leased[task.id] = task
-            started = {"kind": "started", "id": task.id, "pid": pid, "start_time": task.start_time}
-            self._report(started | {key: order[key] for key in _KEPT if key in order})
+            kept = {key: order[key] for key in _KEPT if key in order}
+            process = {"pid": task.pid, "start_time": task.start_time}
+            self._report({"kind": "started", "id": task.id} | process | kept)
 
     def renew(self, lease: Lease) -> None:
         self._enforce_lease()  # One that ran out during a suspend stays run out.
         self._lease = lease
 
-    def kill(
-        self, launch_id: str, most_grace_seconds: float | None, eviction: str | None = None
-    ) -> None:
+    def kill(self, launch_id: str, most_grace_seconds: float | None, cause: Message) -> None:
         self.reap()  # A kill that comes too late is not the cause.
         if task := self._tasks.get(launch_id):
-            if launch_id not in self._ending:
-                task.eviction = eviction
             grace_seconds = task.grace_seconds
             if most_grace_seconds is not None:
                 grace_seconds = min(grace_seconds, most_grace_seconds)
-            self._stop(task, time.monotonic() + grace_seconds, self._look())
+            self._stop(task, time.monotonic() + grace_seconds, self._look(), cause)
 
     def kill_all(self, longest_grace_seconds: float) -> None:
         for launch_id in self._tasks:
-            self.kill(launch_id, longest_grace_seconds)
+            self.kill(launch_id, longest_grace_seconds, {})
 
     def reap(self) -> None:
         with suppress(ChildProcessError):
@@ -129,36 +97,65 @@ class Supervisor:
     def settle(self) -> None:
         """Kill what has had its time, and report the tasks of which nothing is left."""
         self._enforce_lease()
+        if self._tasks and time.monotonic() >= self._watch_at:
+            self.measure()
         now = time.monotonic()
         due = [t for t in self._ending.values() if t.returncode is not None or t.sigkill_at <= now]
-        if not due:
-            return
-        table = self._look()
-        for task in due:
-            alive = task.signal(table, signal.SIGKILL if task.sigkill_at <= now else 0)
-            if not alive and task.returncode is not None:
-                del self._tasks[task.id], self._ending[task.id]
-                self._leased.pop(task.id, None)
-                for pump in task.pumps:
-                    pump.finish()
-                self._report({"kind": "ended", "id": task.id} | task.outcome())
-        if self._unowned:
-            self._kill_unowned(table)
+        if due:
+            table = self._look()
+            for task in due:
+                alive = task.signal(table, signal.SIGKILL if task.sigkill_at <= now else 0)
+                if not alive and task.returncode is not None:
+                    self._finish(task)
+            if self._unowned:
+                self._kill_unowned(table)
+        stopped = (t for t in self._ending.values() if t.request.revocable and t.kill_requested)
+        self._trees.lift(any(now < task.sigkill_at + _HURRY_SECONDS for task in stopped))
+        self._trees.remove_lingering()
 
     def measure(self) -> Message:
-        """Nothing is reaped meanwhile, so each process's time is counted exactly once."""
-        table, now = self._look(), time.monotonic()
+        """Also stop each task that is out of memory.
+
+        Nothing is reaped meanwhile, so each process's time is counted exactly once.
+        """
+        cost_before, table = time.process_time(), self._look()
         total = sum(process.cpu_seconds for process in table.family(self._unowned))
         tasks = {}
         for task in self._tasks.values():
             family = task.family(table)
-            cpu_seconds = sum(process.cpu_seconds for process in family)
-            mem_bytes = sum(table.mem_bytes(process.pid) for process in family)
-            tasks[task.id] = (now - task.began, cpu_seconds + task.reaped_cpu_seconds, mem_bytes)
-            total += cpu_seconds
+            total += sum(process.cpu_seconds for process in family)
+            tasks[task.id] = _, _, mem_bytes = task.sample(table, family)
+            if cause := task.memory_trouble(mem_bytes):
+                self._stop(task, time.monotonic(), table, cause)
         for who in (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN):
-            total += _cpu_seconds(resource.getrusage(who))
+            total += cpu_seconds_in(resource.getrusage(who))
+        cost = time.process_time() - cost_before
+        self._watch_at = time.monotonic() + max(_WATCH_SECONDS, cost / _WATCH_SHARE)
         return {"kind": "measured", "cpu_seconds": total, "tasks": tasks}
+
+    def _spawn(self, order: Message) -> Task:
+        began = time.monotonic()
+        try:
+            cgroup = self._trees.add(order)
+        except OSError as error:
+            where = f"{error.filename}: {error.strerror}"
+            raise StartFailed(f"cannot make the task's cgroup: {where}") from None
+        try:
+            return Task(order, began, *spawn(order, cgroup, self._selector), cgroup)
+        except (StartedBefore, StartFailed):
+            if cgroup:
+                self._trees.remove(cgroup)
+            raise
+
+    def _finish(self, task: Task) -> None:
+        del self._tasks[task.id], self._ending[task.id]
+        self._leased.pop(task.id, None)
+        for pump in task.pumps:
+            pump.finish()
+        outcome = task.outcome()
+        if task.cgroup:
+            self._trees.remove(task.cgroup)
+        self._report({"kind": "ended", "id": task.id} | outcome)
 
     def _enforce_lease(self) -> None:
         lease, now_ms = self._lease, clock_ms()
@@ -169,24 +166,26 @@ class Supervisor:
         table = self._look()
         for task in self._leased.values():
             if now_ms >= lease.signal_ms(task.grace_seconds):
-                task.lease_expired |= task.id not in self._ending
-                self._stop(task, sigkill_at, table)
+                self._stop(task, sigkill_at, table, {"lease_expired": True})
 
-    def _stop(self, task: Task, sigkill_at: float, table: Table) -> None:
+    def _stop(self, task: Task, sigkill_at: float, table: Table, cause: Message) -> None:
+        """The first cause stands."""
         task.sigkill_at = min(task.sigkill_at, sigkill_at)
         if task.id not in self._ending:
             self._ending[task.id] = task
-            task.kill_requested = True
-            task.signal(table, task.kill_signal)
+            task.kill_requested, task.cause = True, cause
+            is_over_limit = "over_limit_mib" in cause
+            task.signal(table, signal.SIGKILL if is_over_limit else task.kill_signal)
             task.signal(table, signal.SIGCONT)  # A stopped process cannot clean up.
+            if task.request.revocable:
+                task.hurry()
 
     def _on_exit(self, pid: int, wait_status: int, usage: resource.struct_rusage) -> None:
         self._unowned.pop(pid, None)
         task = self._owners.pop(pid, None)
         if task is None:
             return
-        task.reaped_cpu_seconds += _cpu_seconds(usage)
-        task.members.pop(pid, None)
+        task.on_reaped(pid, usage)
         if pid == task.pid:
             task.returncode = os.waitstatus_to_exitcode(wait_status)
             self._ending[task.id] = task
@@ -233,7 +232,3 @@ def kill_leftovers(launches: list[Message], same_boot: bool) -> None:
     family = [process.pid for process in table.family(leaders + marked)]
     for pid in [-leader for leader in leaders] + family:
         send_signal(pid, signal.SIGKILL)
-
-
-def _cpu_seconds(usage: resource.struct_rusage) -> float:
-    return usage.ru_utime + usage.ru_stime

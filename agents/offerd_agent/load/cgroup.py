@@ -6,10 +6,8 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path, PurePosixPath
 
+from offerd_agent.launcher.cgroup import HELD_MEMORY
 from offerd_agent.load.source import MIB
-
-# Shared memory is on these lists too. Page cache and slab, which can be reclaimed, are not.
-_HELD_MEMORY = ("active_anon", "inactive_anon", "unevictable")
 
 
 @dataclass(frozen=True, slots=True)
@@ -19,12 +17,12 @@ class Limit:
 
 
 def cpu_limits(proc: Path) -> Iterator[Limit]:
-    for group in _lineage(proc, ""):
+    for group in lineage(proc, ""):
         with suppress(OSError, ValueError):  # No limit: the file is absent, or says "max".
             quota, period = map(int, (group / "cpu.max").read_text().split())
             yield Limit(quota / period, partial(_cpu_seconds_v2, group))
     # In v1 one controller limits and another counts, and they may be mounted apart.
-    for group, counter in zip(_lineage(proc, "cpu"), _lineage(proc, "cpuacct"), strict=False):
+    for group, counter in zip(lineage(proc, "cpu"), lineage(proc, "cpuacct"), strict=False):
         with suppress(OSError):
             quota = _number(group / "cpu.cfs_quota_us")
             if quota > 0:
@@ -35,7 +33,7 @@ def cpu_limits(proc: Path) -> Iterator[Limit]:
 def mem_limits(proc: Path) -> Iterator[Limit]:
     versions = (("", "memory.max", ""), ("memory", "memory.limit_in_bytes", "total_"))
     for controller, file_name, prefix in versions:
-        for group in _lineage(proc, controller):
+        for group in lineage(proc, controller):
             with suppress(OSError, ValueError):
                 yield Limit(_number(group / file_name) / MIB, partial(_mem_mib, group, prefix))
 
@@ -50,10 +48,10 @@ def _cpu_seconds_v1(group: Path) -> float:
 
 def _mem_mib(group: Path, prefix: str) -> float:
     statistics = _statistics(group / "memory.stat")
-    return sum(statistics[prefix + name] for name in _HELD_MEMORY) / MIB
+    return sum(statistics[prefix + name] for name in HELD_MEMORY) / MIB
 
 
-def _lineage(proc: Path, controller: str) -> list[Path]:
+def lineage(proc: Path, controller: str) -> list[Path]:
     """The directory of this process's cgroup, then those of its ancestors. "" stands for v2."""
     with suppress(FileNotFoundError):  # Only Linux has these files.
         for line in (proc / "cgroup").read_text().splitlines():

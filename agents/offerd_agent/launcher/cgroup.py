@@ -1,0 +1,171 @@
+"""One cgroup, in the terms of v1 and of v2."""
+
+import os
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import ClassVar
+
+from offerd_agent.launcher.kernel_files import read, write
+
+CONTROLLERS_V1 = ("cpu", "cpuacct", "memory", "pids")
+CONTROLLERS_V2 = ("cpu", "memory", "pids")
+# Shared memory is on these lists too. Page cache and slab, which can be reclaimed, are not.
+HELD_MEMORY = ("active_anon", "inactive_anon", "unevictable")
+_CACHE = ("active_file", "inactive_file")
+
+
+class Cgroup:
+    """A figure that cannot be read is zero. A limit that cannot be set raises OSError."""
+
+    _JOIN_FILE: ClassVar[str]
+    _PEAK_FILE: ClassVar[str]
+    _OOM_FILE: ClassVar[str]
+    _STAT_PREFIX: ClassVar[str]
+
+    def __init__(self, directories: Mapping[str, str]) -> None:
+        """The directory for each controller. Several may share one."""
+        self._directory_of = directories
+        self._directories = set(directories.values())
+
+    def child(self, name: str) -> "Cgroup":
+        return type(self)({key: f"{path}/{name}" for key, path in self._directory_of.items()})
+
+    def create(self) -> None:
+        for directory in self._directories:
+            with suppress(FileExistsError):
+                os.mkdir(directory)  # noqa: PTH102
+
+    def remove(self) -> bool:
+        """With all beneath it. Return whether it is gone."""
+        return all([_remove(directory) for directory in self._directories])  # noqa: C419
+
+    def join(self) -> None:
+        """Move the calling process here. It must have a single thread."""
+        for directory in self._directories:
+            write(f"{directory}/{self._JOIN_FILE}", 0)
+
+    def pids(self) -> list[int]:
+        groups = (directory for directory, _, _ in os.walk(self._directory_of["pids"]))
+        listed = (int(pid) for group in groups for pid in read(f"{group}/cgroup.procs").split())
+        return [pid for pid in listed if pid]  # Zero: it is in another PID namespace.
+
+    def limit_processes(self, count: int | None) -> None:
+        self._set("pids.max", "max" if count is None else count)
+
+    def forbid_forks(self) -> None:
+        """So that a kill cannot be outrun."""
+        with suppress(OSError):
+            self.limit_processes(0)
+
+    def weigh(self, cpus: float) -> None:
+        raise NotImplementedError
+
+    def set_idle(self, is_idle: bool) -> None:
+        """Whatever else wakes takes the CPU from an idle group at once."""
+        with suppress(FileNotFoundError):  # Before Linux 5.15.
+            self._set("cpu.idle", int(is_idle))
+
+    def limit_memory(self, size: int) -> None:
+        raise NotImplementedError
+
+    def allow_children(self) -> None:
+        """Let the groups beneath this one have limits of their own."""
+
+    def cpu_seconds(self) -> float:
+        raise NotImplementedError
+
+    def mem_bytes(self) -> int:
+        return self._memory(HELD_MEMORY)
+
+    def cache_bytes(self) -> int:
+        return self._memory(_CACHE)
+
+    def peak_bytes(self) -> int:
+        """With page cache."""
+        return int(self._get(self._PEAK_FILE) or 0)
+
+    def had_oom_kill(self) -> bool:
+        """For its own limit, or because the host had no memory left."""
+        return bool(self._statistics(self._OOM_FILE).get("oom_kill"))
+
+    def reached_limit(self) -> bool:
+        raise NotImplementedError
+
+    def _memory(self, names: tuple[str, ...]) -> int:
+        statistics = self._statistics("memory.stat")
+        return sum(statistics.get(self._STAT_PREFIX + name, 0) for name in names)
+
+    def _statistics(self, name: str) -> dict[str, int]:
+        return {key: int(value) for key, value in map(str.split, self._get(name).splitlines())}
+
+    def _get(self, name: str) -> str:
+        return read(self._path(name)).decode()
+
+    def _set(self, name: str, value: object) -> None:
+        write(self._path(name), value)
+
+    def _path(self, name: str) -> str:
+        return f"{self._directory_of[name.partition('.')[0]]}/{name}"
+
+
+class CgroupV1(Cgroup):
+    _JOIN_FILE = "tasks"  # Through `cgroup.procs` a move waits for every CPU, some 14 ms.
+    _PEAK_FILE = "memory.max_usage_in_bytes"
+    _OOM_FILE = "memory.oom_control"
+    _STAT_PREFIX = "total_"
+
+    def weigh(self, cpus: float) -> None:
+        self._set("cpu.shares", round(min(max(1024 * cpus, 2), 262_144)))
+
+    def limit_memory(self, size: int) -> None:
+        self._set("memory.limit_in_bytes", size)
+        try:
+            self._set("memory.memsw.limit_in_bytes", size)
+        except FileNotFoundError:  # The kernel does not count swap.
+            self._set("memory.swappiness", 0)
+
+    def cpu_seconds(self) -> float:
+        return int(self._get("cpuacct.usage") or 0) / 1e9
+
+    def reached_limit(self) -> bool:
+        """v1 does not say whose limit it was. The charge that fails can be of many pages."""
+        return self.peak_bytes() >= 0.9 * int(self._get("memory.limit_in_bytes") or 0)
+
+
+class CgroupV2(Cgroup):
+    _JOIN_FILE = "cgroup.procs"
+    _PEAK_FILE = "memory.peak"  # Since Linux 5.19.
+    _OOM_FILE = "memory.events"
+    _STAT_PREFIX = ""
+
+    def weigh(self, cpus: float) -> None:
+        self._set("cpu.weight", round(min(max(100 * cpus, 1), 10_000)))
+
+    def limit_memory(self, size: int) -> None:
+        self._set("memory.max", size)
+        self._set("memory.oom.group", 1)
+        with suppress(FileNotFoundError):  # The kernel does not count swap.
+            self._set("memory.swap.max", 0)
+
+    def allow_children(self) -> None:
+        enable = " ".join(f"+{controller}" for controller in CONTROLLERS_V2)
+        write(f"{self._directory_of['pids']}/cgroup.subtree_control", enable)
+
+    def cpu_seconds(self) -> float:
+        return self._statistics("cpu.stat").get("usage_usec", 0) / 1e6
+
+    def reached_limit(self) -> bool:
+        return bool(self._statistics("memory.events").get("oom"))
+
+
+def _remove(directory: str) -> bool:
+    try:
+        os.rmdir(directory)  # noqa: PTH106
+    except FileNotFoundError:
+        pass
+    except OSError:
+        for group, _, _ in os.walk(directory, topdown=False):
+            with suppress(OSError):
+                os.rmdir(group)  # noqa: PTH106
+        return not os.path.exists(directory)  # noqa: PTH110
+    return True

@@ -1,0 +1,115 @@
+"""One task's processes: finding them, signalling them, and what they use."""
+
+import math
+import resource
+import signal
+import sys
+import time
+from contextlib import suppress
+
+from offerd_agent.launcher import priority
+from offerd_agent.launcher.cgroup import Cgroup
+from offerd_agent.launcher.processes import Process, Table, cpu_seconds_in, look, send_signal
+from offerd_agent.launcher.protocol import Message
+from offerd_agent.launcher.pump import Pump
+from offerd_agent.launcher.request import Request
+from offerd_agent.launcher.tally import Tally
+
+_MAXRSS_BYTES = 1 if sys.platform == "darwin" else 1024
+_HURRIED_CPUS = 100
+
+
+class Task:
+    def __init__(
+        self, order: Message, began: float, pid: int, pumps: list[Pump], cgroup: Cgroup | None
+    ) -> None:
+        self.id: str = order["id"]
+        self.request = Request.of(order)
+        self.began = began
+        self.pid = pid
+        self.start_time = process.start_time if (process := look().get(pid)) else 0
+        self.pumps = pumps
+        self.cgroup = cgroup
+        self.kill_signal = signal.Signals[order["signal"]]
+        self.grace_seconds: float = order["grace_seconds"]
+        self.members = {pid: self.start_time}  # As last seen. They stay ours without their parent.
+        self.kill_requested = False
+        self.cause: Message = {}  # Of the kill, unless it was simply asked for.
+        self.sigkill_at = math.inf
+        self.returncode: int | None = None
+        self._has_group = True
+        self._tally = Tally()
+        self._reaped_cpu_seconds = 0.0
+        self._reaped_peak_bytes = 0  # Of the largest single process.
+
+    def family(self, table: Table) -> list[Process]:
+        confined = self.cgroup.pids() if self.cgroup else []
+        family = table.family(table.verified(self.members) + confined)
+        self.members = {process.pid: process.start_time for process in family}
+        return family
+
+    def signal(self, table: Table, number: int) -> bool:
+        """Signal each process once. Return whether there was any."""
+        if self.cgroup and number == signal.SIGKILL:
+            self.cgroup.forbid_forks()
+        family = self.family(table)
+        if self.returncode is not None and table.get(self.pid):
+            self._has_group = False  # The id is a stranger's now.
+        # The id of a group that has been empty may be given out again.
+        self._has_group = self._has_group and send_signal(-self.pid, number)
+        strays = [each.pid for each in family if not self._has_group or each.group != self.pid]
+        reached = [send_signal(pid, number) for pid in strays]
+        return self._has_group or any(reached)
+
+    def hurry(self) -> None:
+        """Let a revocable task that is being stopped have the CPU."""
+        if self.cgroup:
+            with suppress(OSError):
+                self.cgroup.weigh(_HURRIED_CPUS)
+        else:
+            for pid in self.members:
+                priority.restore(pid)
+
+    def on_reaped(self, pid: int, usage: resource.struct_rusage) -> None:
+        self.members.pop(pid, None)
+        self._reaped_cpu_seconds += cpu_seconds_in(usage)
+        self._reaped_peak_bytes = max(self._reaped_peak_bytes, usage.ru_maxrss * _MAXRSS_BYTES)
+
+    def sample(self, table: Table, family: list[Process]) -> tuple[float, float, int]:
+        """Return its age, its CPU seconds so far, and the bytes that it holds."""
+        if self.cgroup:
+            cpu_seconds, mem_bytes = self.cgroup.cpu_seconds(), self.cgroup.mem_bytes()
+        else:
+            cpu_seconds = self._reaped_cpu_seconds + sum(each.cpu_seconds for each in family)
+            mem_bytes = sum(table.mem_bytes(each.pid) for each in family)
+            if len(family) > 1 and 0 < self.request.mem_bytes < mem_bytes:
+                mem_bytes = sum(map(table.unshared_bytes, family))  # Exact, and slow.
+        figures = (time.monotonic() - self.began, cpu_seconds, mem_bytes)
+        self._tally.add(*figures)
+        return figures
+
+    def memory_trouble(self, mem_bytes: int) -> Message:
+        """The cause that it must end with, if there is one."""
+        if self.cgroup is None:
+            is_over = 0 < self.request.mem_bytes < mem_bytes
+        elif not self.cgroup.had_oom_kill():
+            return {}
+        elif not (is_over := self.cgroup.reached_limit()):
+            return {"host_out_of_memory": True, "revocable": self.request.revocable}
+        return {"over_limit_mib": self.request.mem_mib} if is_over else {}
+
+    def outcome(self) -> Message:
+        """Once nothing of it is left but its cgroup."""
+        cpu_seconds, peak_bytes = self._reaped_cpu_seconds, self._reaped_peak_bytes
+        if self.cgroup:
+            cpu_seconds = self.cgroup.cpu_seconds()
+            if peak_with_cache := self.cgroup.peak_bytes():
+                without_cache = peak_with_cache - self.cgroup.cache_bytes()
+                peak_bytes = max(without_cache, min(peak_bytes, peak_with_cache))
+        usage = self._tally.close(time.monotonic() - self.began, cpu_seconds, peak_bytes)
+        cause = self.cause if self.kill_requested else self.memory_trouble(0)
+        return {
+            "returncode": self.returncode,
+            "killed": self.kill_requested,
+            "usage": usage,
+        } | cause

@@ -1,0 +1,119 @@
+"""The cgroups that hold an agent's tasks: NAME-firm/LAUNCH_ID and NAME-revocable/LAUNCH_ID.
+
+The two branches are siblings of all else in the agent's own cgroup. So the revocable tasks,
+however many, together have the least weight against firm ones, the agent and any other process.
+"""
+
+import json
+import os
+import signal
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from offerd_agent.launcher.cgroup import Cgroup, CgroupV1, CgroupV2
+from offerd_agent.launcher.processes import send_signal
+from offerd_agent.launcher.protocol import Message
+from offerd_agent.launcher.request import Request
+
+_SWEEP_SECONDS = 3
+
+
+class Tree:
+    def __init__(self, place: Message) -> None:
+        """`place` has a `name`, a `version` and the agent's own `directories`."""
+        self.place = place
+        base = (CgroupV1 if place["version"] == 1 else CgroupV2)(place["directories"])
+        self._firm = base.child(f"{place['name']}-firm")
+        self._revocable = base.child(f"{place['name']}-revocable")
+        self._is_lifted = False
+
+    def create(self) -> None:
+        for branch in (self._firm, self._revocable):
+            branch.create()
+            branch.allow_children()
+            branch.limit_processes(None)  # A sweep may have failed to remove it.
+        self._firm.weigh(os.cpu_count() or 1)
+        self._weigh_revocable()
+
+    def add(self, launch_id: str, request: Request, max_processes: int) -> Cgroup:
+        cgroup = (self._revocable if request.revocable else self._firm).child(launch_id)
+        try:
+            cgroup.create()
+            cgroup.weigh(request.cpus)
+            cgroup.limit_processes(max_processes)
+            if request.mem_bytes:
+                cgroup.limit_memory(request.mem_bytes)
+        except OSError:
+            cgroup.remove()
+            raise
+        return cgroup
+
+    def lift(self, is_lifted: bool) -> None:
+        """On a busy host an idle task would get no time to clean up, or even to free its memory."""
+        if is_lifted != self._is_lifted:
+            self._is_lifted = is_lifted
+            with suppress(OSError):
+                self._weigh_revocable()
+
+    def sweep(self) -> bool:
+        """Kill what is in it, and return whether it could be removed."""
+        branches = (self._firm, self._revocable)
+        self.lift(True)
+        deadline = time.monotonic() + _SWEEP_SECONDS
+        while branches := tuple(branch for branch in branches if not branch.remove()):
+            if time.monotonic() > deadline:
+                return False
+            for branch in branches:
+                branch.forbid_forks()
+                for pid in branch.pids():
+                    send_signal(pid, signal.SIGKILL)
+            time.sleep(0.01)
+        return True
+
+    def _weigh_revocable(self) -> None:
+        self._revocable.set_idle(False)  # An idle group refuses a weight.
+        self._revocable.weigh(1 if self._is_lifted else 0)
+        self._revocable.set_idle(not self._is_lifted)
+
+
+class Trees:
+    """One, unless an agent came back in another cgroup. A file names them for the next launcher."""
+
+    def __init__(self, record: Path) -> None:
+        self._record = record
+        self._trees: list[Tree] = []
+        self._lingering: list[Cgroup] = []
+
+    def sweep_recorded(self) -> None:
+        with suppress(OSError, ValueError):
+            places = json.loads(self._record.read_bytes())
+            if all([Tree(place).sweep() for place in places]):  # noqa: C419
+                self._record.unlink()
+
+    def add(self, order: Message) -> Cgroup | None:
+        if not (place := order.get("cgroups")):
+            return None
+        tree = next((tree for tree in self._trees if tree.place == place), None)
+        if tree is None:
+            tree = Tree(place)
+            self._record.write_text(json.dumps([each.place for each in (*self._trees, tree)]))
+            tree.create()
+            self._trees.append(tree)
+        return tree.add(order["id"], Request.of(order), order["max_processes"])
+
+    def remove(self, cgroup: Cgroup) -> None:
+        """The kernel can hold on to one for a moment after its last process."""
+        if not cgroup.remove():
+            self._lingering.append(cgroup)
+
+    def remove_lingering(self) -> None:
+        self._lingering = [cgroup for cgroup in self._lingering if not cgroup.remove()]
+
+    @property
+    def has_lingering(self) -> bool:
+        return bool(self._lingering)
+
+    def lift(self, is_lifted: bool) -> None:
+        for tree in self._trees:
+            tree.lift(is_lifted)

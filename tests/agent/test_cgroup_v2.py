@@ -1,0 +1,113 @@
+"""cgroup v2 and missing permission, against sample files. No kernel enforces anything here."""
+
+import errno
+import os
+from pathlib import Path
+
+import pytest
+
+from offerd.errors import Invalid
+from offerd_agent.isolation import choose_isolation
+from offerd_agent.launcher.request import Request
+from offerd_agent.launcher.trees import Tree
+from offerd_agent.workdir import WorkDir
+
+SETTINGS = ("cgroup.procs", "cgroup.subtree_control", "cpu.weight", "cpu.idle", "pids.max")
+SETTINGS += ("memory.max", "memory.swap.max", "memory.oom.group", "cgroup.type")
+
+
+@pytest.fixture
+def enter(tmp_path, monkeypatch):
+    """Return a function that puts this process in a sample cgroup. New ones get their files."""
+    mount, real_mkdir, real_rmdir = tmp_path / "unified", os.mkdir, os.rmdir
+
+    def mkdir(path, *args):
+        real_mkdir(path, *args)
+        for name in SETTINGS:
+            Path(path, name).touch()
+
+    def rmdir(path):
+        if not any(each.is_dir() for each in Path(path).iterdir()):
+            for file in Path(path).iterdir():
+                file.unlink()
+        real_rmdir(path)
+
+    def enter(path, controllers="cpu io memory pids", others=""):
+        own = mount / path
+        own.mkdir(parents=True)
+        for group in (own, own.parent):
+            (group / "cgroup.controllers").write_text(controllers)
+        (own / "cgroup.procs").write_text(f"{os.getpid()}\n{others}")
+        (tmp_path / "cgroup").write_text(f"0::/{path}\n")
+        (tmp_path / "mountinfo").write_text(f"30 20 0:30 / {mount} rw - cgroup2 cgroup2 rw\n")
+        return own
+
+    monkeypatch.setattr(os, "mkdir", mkdir)
+    monkeypatch.setattr(os, "rmdir", rmdir)
+    return enter
+
+
+def choose(mode, proc):
+    return choose_isolation(mode, WorkDir(proc, "secret"), proc)
+
+
+def test_agent_steps_into_a_leaf_and_sets_limits_beside_it(enter, tmp_path):
+    own = enter("user.slice/run-1.scope")
+    isolation = choose("auto", tmp_path)
+    assert isolation.name == "cgroup-v2"
+    assert [each.name for each in own.iterdir() if each.is_dir()] == ["offerd-agent"]
+    assert (own / "offerd-agent" / "cgroup.procs").read_text() == "0"
+    assert (own / "cgroup.subtree_control").read_text() == "+cpu +memory +pids"
+
+    tree = Tree(isolation.cgroups)
+    tree.create()
+    cgroup = tree.add("a1", Request(0.5, 64, revocable=True), max_processes=7)
+    (task,) = own.glob("*-revocable/a1")
+    expected = {"cpu.weight": 50, "memory.max": 2**26, "memory.swap.max": 0, "pids.max": 7}
+    expected |= {"memory.oom.group": 1, "../cpu.idle": 1, "../cpu.weight": 1}
+    assert {name: int((task / name).read_text()) for name in expected} == expected
+
+    (task / "cpu.stat").write_text("usage_usec 2500000\nuser_usec 2000000\n")
+    (task / "memory.stat").write_text("active_anon 5\ninactive_anon 7\nactive_file 900\n")
+    (task / "memory.events").write_text("max 9\noom 0\noom_kill 1\n")
+    assert (cgroup.cpu_seconds(), cgroup.mem_bytes()) == (2.5, 12)
+    assert (cgroup.had_oom_kill(), cgroup.reached_limit()) == (True, False)
+    assert tree.sweep()
+    assert not list(own.glob("offerd-*-*"))
+
+
+def test_service_with_a_delegated_subgroup_uses_its_unit(enter, tmp_path):
+    own = enter("system.slice/offerd-agent.service/offerd-agent")
+    assert set(choose("cgroup", tmp_path).cgroups["directories"].values()) == {str(own.parent)}
+
+
+@pytest.mark.parametrize(
+    ("path", "options", "cause"),
+    [
+        ("session-1.scope", {"others": "1\n"}, "shares the cgroup"),
+        ("run-1.scope", {"controllers": "memory pids"}, "lacks the controllers cpu"),
+        ("offerd-agent.service", {}, "needs Delegate=yes and DelegateSubgroup=offerd-agent"),
+    ],
+)
+def test_cgroup_that_is_not_the_agents_is_left_alone(enter, tmp_path, path, options, cause):
+    own = enter(path, **options)
+    assert choose("auto", tmp_path).name == "process"
+    with pytest.raises(Invalid, match=cause):
+        choose("cgroup", tmp_path)
+    assert not (own / "cgroup.subtree_control").read_text()
+    assert not any(each.is_dir() for each in own.iterdir())
+
+
+def test_missing_permission_is_named(enter, tmp_path, monkeypatch):
+    def refuse(path):
+        raise OSError(errno.EACCES, os.strerror(errno.EACCES), path)
+
+    enter("run-1.scope")
+    monkeypatch.setattr(os, "mkdir", refuse)
+    assert choose("auto", tmp_path).name == "process"
+    with pytest.raises(Invalid, match=r"run-1\.scope.*Permission denied.*--isolation process"):
+        choose("cgroup", tmp_path)
+
+
+def test_host_without_cgroups_uses_process_groups(tmp_path):
+    assert choose("auto", tmp_path).name == "process"

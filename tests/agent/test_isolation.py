@@ -1,0 +1,247 @@
+"""Limits, kills and accounting of real processes, with cgroups and without."""
+
+import os
+import signal
+from contextlib import asynccontextmanager
+from pathlib import Path
+
+import psutil
+import pytest
+
+from offerd.core.status import Reason, TaskState
+from offerd.errors import Invalid
+from offerd.together import running
+from offerd.v1.agent_pb2 import KillLaunch
+from offerd_agent.gpus.pool import GpuPool
+from offerd_agent.gpus.queue import GpuQueue
+from offerd_agent.isolation import choose_isolation
+from offerd_agent.launcher.request import Request
+from offerd_agent.launcher_link import LauncherLink
+from offerd_agent.launches import Launches
+from offerd_agent.orders import Orders
+from offerd_agent.users import TaskUsers
+from offerd_agent.workdir import claim
+from tests.agent.scripted import agent_of, is_alive, python, serving, until
+from tests.live import ME, missing
+
+SLEEPER = ("sh", "-c", "echo $$; exec sleep 600")
+STUBBORN = ("sh", "-c", "trap 'touch asked' TERM; echo $$; while :; do sleep 0.05; done")
+
+
+def hold(mib, then="time.sleep(600)"):
+    return python(f"import os, time\nheld = b'x' * ({mib} << 20)\nprint(os.getpid())\n{then}")
+
+
+def place_for(path):
+    with claim(path, for_other_users=False) as work_dir:
+        try:
+            return choose_isolation("cgroup", work_dir).cgroups
+        except Invalid:
+            return missing("permission to make cgroups")
+
+
+def cgroups_in(place, pattern):
+    bases = map(Path, place["directories"].values())
+    return [each for base in bases for each in base.glob(place["name"] + pattern) if each.is_dir()]
+
+
+@asynccontextmanager
+async def rig(path, mode, **config):
+    """A master with an agent that must leave no cgroup behind."""
+    place = place_for(path) if mode == "cgroup" else None
+    async with serving() as master, agent_of(master, path, isolation=mode, **config):
+        master.place = place
+        yield master
+    if place:
+        await until(lambda: not cgroups_in(place, "*"), "the removal of the cgroups")
+
+
+@pytest.fixture(params=["cgroup", "process"])
+async def either(request, tmp_path):
+    async with rig(tmp_path, request.param) as master:
+        assert master.greetings[0].register.isolation.startswith(request.param)
+        yield master
+
+
+@pytest.fixture
+async def confined(tmp_path):
+    async with rig(tmp_path, "cgroup", max_processes=20) as master:
+        yield master
+
+
+def launch_revocable(master, *argv, **options):
+    order = master.order(*argv, **options)
+    order.revocable = True
+    master.send(launches=[order])
+    return order.launch_id
+
+
+async def test_only_the_task_that_outgrows_its_request_is_killed(either):
+    """Failure 14, with 32 MiB for each GiB."""
+    neighbours = [
+        either.launch(*hold(45), resources="mem:64"),
+        launch_revocable(either, *hold(140), resources="mem:160"),
+        either.launch(*hold(50)),  # It asks for no memory, and has no limit.
+    ]
+    pids = [(await either.pids(each))[0] for each in neighbours]
+    status = await either.ended(either.launch(*hold(240), resources="mem:32"))
+    assert (status.state, status.reason) == (TaskState.FAILED, Reason.OUT_OF_MEMORY)
+    assert status.exit_code == 137
+    assert "limit of 32 MiB; ask for more, such as --mem " in status.message
+    assert all(map(is_alive, pids))
+    assert not any(map(either.outcome, neighbours))
+
+
+async def test_child_that_runs_out_of_memory_fails_the_whole_task(either):
+    shell = ("sh", "-c", '"$@"; exec sleep 600', "sh")
+    status = await either.ended(either.launch(*shell, *hold(100), resources="mem:32"))
+    assert status.reason == Reason.OUT_OF_MEMORY
+
+
+async def test_pages_that_forks_share_and_page_cache_count_against_no_limit(either):
+    then = (
+        "with open('big', 'wb') as file:\n"
+        "    for _ in range(100): file.write(bytes(1 << 20)); os.fdatasync(file.fileno())\n"
+        "os.fork(); os.fork(); time.sleep(1.5)"
+    )
+    launch_id = either.launch(*hold(50, then), resources="mem:100")
+    assert (await either.ended(launch_id)).state is TaskState.FINISHED
+    assert 50 <= either.usage[launch_id].peak_mem < 100
+
+
+async def test_usage_of_short_and_long_tasks_is_reported(either):
+    burn = "while time.process_time() < 0.3: pass"
+    orphan = f"if not os.fork():\n    os.setsid()\n    {burn}\n    open('done', 'w')\n"
+    wait = "while not os.path.exists('done'): time.sleep(0.02)\ntime.sleep(1.5)"
+    short, long = either.launch(*hold(40, "")), either.launch(*hold(40, orphan + wait))
+    for launch_id in (short, long):
+        assert (await either.ended(launch_id)).state is TaskState.FINISHED
+        usage = either.usage[launch_id]
+        assert 40 <= usage.peak_mem < 110
+        assert min(usage.cpu_seconds, usage.mem_seconds, usage.peak_cpus) > 0
+    assert either.usage[long].cpu_seconds >= 0.3
+    assert either.usage[long].mem_seconds >= 40
+
+
+async def test_revocable_task_comes_last_for_the_cpu_and_first_for_the_oom_killer(either):
+    (firm,) = await either.pids(either.launch(*SLEEPER))
+    (revocable,) = await either.pids(launch_revocable(either, *SLEEPER))
+    assert list(map(os.sched_getscheduler, (firm, revocable))) == [os.SCHED_OTHER, os.SCHED_IDLE]
+    scores = [int(Path(f"/proc/{pid}/oom_score_adj").read_text()) for pid in (firm, revocable)]
+    assert scores[0] < scores[1] == 1000
+
+
+async def test_kill_shortens_a_grace_period_that_has_begun(either, tmp_path):
+    launch_id = either.launch(*STUBBORN, kill_grace_seconds=600, cwd=str(tmp_path))
+    await either.pids(launch_id)
+    either.kill(launch_id)
+    await until((tmp_path / "asked").exists)
+    either.send(kills=[KillLaunch(launch_id=launch_id, most_grace_seconds=0)])
+    status = await either.ended(launch_id)
+    assert (status.reason, status.exit_code) == (Reason.KILLED, 137)
+
+
+async def test_cpu_weights_follow_requests(confined):
+    def weight(pattern):
+        groups = cgroups_in(confined.place, pattern)
+        files = {group / name for group in groups for name in ("cpu.shares", "cpu.weight")}
+        (file,) = filter(Path.exists, files)
+        return int(file.read_text())
+
+    small, large = (confined.launch(*SLEEPER, resources=f"cpus:{cpus}") for cpus in (0.5, 2))
+    await confined.running(launch_revocable(confined, *SLEEPER, resources="cpus:8"))
+    assert weight(f"-firm/{large}") == 4 * weight(f"-firm/{small}")
+    assert weight("-revocable") <= 3 < weight("-firm")
+
+
+async def test_process_limit_holds_a_fork_bomb(confined):
+    # It stops at 64 processes by itself, should the limit fail.
+    bomb = python(
+        "import os, time\n"
+        "for _ in range(6):\n"
+        "    try: os.fork()\n"
+        "    except BlockingIOError: os.write(1, b'refused\\n')\n"
+        "time.sleep(600)"
+    )
+    launch_id = confined.launch(*bomb)
+    assert await confined.first_line(launch_id) == "refused"
+    cgroup = cgroups_in(confined.place, f"-firm/{launch_id}")[0]
+    pids = set(map(int, (cgroup / "cgroup.procs").read_text().split()))
+    assert 1 < len(pids) <= 20
+    assert (await confined.run("true"))[0].state is TaskState.FINISHED
+    confined.kill(launch_id)
+    await confined.ended(launch_id)
+    assert not any(map(is_alive, pids))
+
+
+async def test_daemon_that_leaves_no_trace_dies_with_its_task(confined):
+    older = confined.launch(*SLEEPER)  # Without cgroups, the daemon could be this one's.
+    await confined.running(older)
+    script = "env -i setsid sh -c 'sleep 600 & echo $!'"
+    status, output = await confined.run("sh", "-c", script)
+    assert status.state is TaskState.FINISHED
+    assert not is_alive(int(output.stdout))
+    assert (await confined.run("no-such-program"))[0].reason == Reason.START_FAILED
+    await until(lambda: {each.name for each in cgroups_in(confined.place, "-*/*")} == {older})
+
+
+async def test_next_launcher_finds_the_cgroups_and_empties_them(master, daemons):
+    place = place_for(daemons.work_dir)
+    await daemons.start("--isolation", "cgroup")
+    script = "env -i setsid sh -c 'sleep 600 & echo $!'; exec sleep 600"
+    launch_id = master.launch("sh", "-c", script)
+    (daemon,) = await master.pids(launch_id)
+    launcher = daemons.launcher()
+    await daemons.stop(signal.SIGKILL)
+    launcher.kill()
+    await until(lambda: not is_alive(launcher.pid))
+    async with agent_of(master, daemons.work_dir, isolation="process"):
+        assert master.outcome(launch_id).reason == Reason.LAUNCHER_LOST
+        await until(lambda: not is_alive(daemon))
+        assert not cgroups_in(place, "*")
+
+
+async def test_limit_holds_with_no_agent(master, tmp_path):
+    grow = "while not os.path.exists('go'): time.sleep(0.02)\nheld *= 100\ntime.sleep(600)"
+    async with agent_of(master, tmp_path, isolation="process", stop_tasks_on_exit=False):
+        launch_id = master.launch(*hold(1, grow), resources="mem:32", cwd=str(tmp_path))
+        (pid,) = await master.pids(launch_id)
+    try:
+        (tmp_path / "go").touch()
+        await until(lambda: not psutil.pid_exists(pid))
+    finally:
+        async with agent_of(master, tmp_path):
+            assert (await master.ended(launch_id)).reason == Reason.OUT_OF_MEMORY
+    assert master.usage[launch_id].peak_mem > 32
+
+
+async def test_request_and_eviction_outlive_the_agent(master, tmp_path):
+    @asynccontextmanager
+    async def agent():
+        with claim(tmp_path, for_other_users=False) as work_dir:
+            link = LauncherLink(work_dir.launcher, stop_on_detach=False)
+            orders = Orders(work_dir, "a1", TaskUsers(ME), 2**20)
+            gpus = GpuQueue(GpuPool([]), link.send)
+            launches = Launches(orders.start, link.send, gpus, lambda: None)
+            launches.on_launcher_found(await link.attach())
+            async with running(link.listen(launches.on_event)):
+                yield launches
+            await link.close(wait_for_exit=not launches.live)
+
+    script = "trap 'touch asked' TERM; touch ready; while :; do sleep 0.05; done"
+    options = {"resources": "cpus:0.5;mem:64", "kill_grace_seconds": 600, "cwd": str(tmp_path)}
+    order = master.order("sh", "-c", script, launch_id="e", **options)
+    order.revocable = True
+    async with agent() as launches:
+        launches.start(order, 0)
+        await until((tmp_path / "ready").exists)
+        launches.evict("e", "the host needs its memory", 60)
+        await until((tmp_path / "asked").exists)
+    async with agent() as launches:
+        known = dict(launches.requests), set(launches.dying)
+        launches.kill("e", 0)
+        status = await until(lambda: launches.ended.get("e"))
+    assert known == ({"e": Request(0.5, 64, revocable=True)}, {"e"})
+    assert (status.state, status.reason) == (TaskState.KILLED, Reason.EVICTED)
+    assert status.message == "the host needs its memory"
+    assert not launches.requests
