@@ -77,6 +77,14 @@ def agent(
             "Default: a fifth of the filesystem.",
         ),
     ] = "",
+    collector: Annotated[
+        str,
+        typer.Option(
+            metavar="COMMAND",
+            help="A program that keeps printing the host's ipc and memory traffic, "
+            "such as 'offerd perf-collector'.",
+        ),
+    ] = "",
     connection: ConnectionFlag = None,
     log_level: LogLevelFlag = LogLevel.INFO,
 ) -> None:
@@ -97,6 +105,7 @@ def agent(
         task_user,
         keep_for,
         keep_size,
+        collector=collector,
         isolation=isolation,
         max_processes=max_processes,
     )
