@@ -164,8 +164,8 @@ class Harness:
 
     def held(self):
         """How many tasks' room is held on each agent."""
-        hold = self.state.holds.agents
-        return {agent.info.name: tasks for agent, tasks in hold.tasks.items()} if hold else {}
+        holds = self.state.holds
+        return {agent.info.name: holds.on(agent).tasks[agent] for agent in holds.held_agents}
 
     def explain(self, shape, role="*", rules=NO_RULES):
         return explain(self.state, Ask(parse_resources(shape), role, rules=rules))

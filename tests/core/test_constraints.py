@@ -144,3 +144,11 @@ def test_classic_offers_follow_preferences(h):
     wanted = OfferConstraints((), parse_constraints("rack=r1"), parse_constraints(["ram"]))
     h.framework("f", offer_constraints={"*": wanted})
     assert list(h.offered("f"))[2:] == ["d", "c"]
+
+
+def test_listed_values_need_commas_between_them_or_quotes_around_a_space():
+    with pytest.raises(Invalid, match="'r1 r2' is ambiguous: write r1,r2"):
+        parse_constraint("rack in r1 r2")
+    quoted = parse_constraint("gpu in 'Tesla T4', A100")
+    assert quoted.values == ("Tesla T4", "A100")
+    assert parse_constraint(str(quoted)) == quoted

@@ -16,7 +16,7 @@ def test_a_task_is_told_its_ports():
     h.job("j", "cpus:1;ports:2", count=3)
     told = [[v for k, v in sorted(each.env.items()) if "PORT" in k] for each in h.drain(Launch)]
     assert told == [["80", "81"], ["82", "90"]]
-    assert messages(h.explain_request("j")) == {"ports": ["1 ports free, and the task needs 2"]}
+    assert messages(h.explain_request("j")) == {"ports": ["1 port free, and the task needs 2"]}
     h.finish(h.running()[0])
     [launch] = h.drain(Launch)
     assert (launch.env["OFFERD_PORT_0"], launch.env["OFFERD_PORT_1"]) == ("80", "81")

@@ -1,12 +1,18 @@
 """Why a task waits, and what would help."""
 
+import tomllib
+
 import pytest
 
 from offerd.core.books.records import AgentInfo
 from offerd.core.events import AgentDisconnected, AgentRegistered, Drained
 from offerd.core.placement.ask import Ask
 from offerd.core.placement.explain import explain
+from offerd.core.placement.feasibility import never_fits
 from offerd.core.resources import parse_resources
+from offerd.master.views.explanation import explain_subject
+from offerd.sim.engine import Simulation
+from offerd.sim.scenario import check_scenario
 from tests.core.harness import Harness, messages, rules
 
 
@@ -35,7 +41,7 @@ def test_each_agent_is_counted_once_under_its_own_cause(leaves, cause):
     assert (why.fits, why.agents) == (0, 10)
     assert why.rejected == {cause: 1, "resources": 3, "filter": 2, "offered": 2, "gate": 2}
     said = messages(why)
-    assert said["resources"] == ["too small: has 1 cpus, and the task needs 2"]
+    assert said["resources"] == ["too small: has 1 cpu, and the task needs 2"]
     assert said["offered"] == ["on offer to H"]
     assert said["gate"] == [
         "cpus would pass 90% with risk 1.00, over the budget of 0.3 "
@@ -62,7 +68,7 @@ def test_as_many_tasks_run_as_it_says_fit():
     [
         ("cpus:9", "resources", "too small: has 6 cpus", "No agent has more than 6 cpus"),
         ("cpus:1;gpus:1", "resources", "too small: has 0 gpus", "No agent or pool has any gpus"),
-        ("cpus:6", "resources", "busy: 5 cpus free", "Wait for running tasks to end"),
+        ("cpus:6", "resources", "busy: 5 cpus free", "more than 4 cpus that role * may use"),
         ("cpus:4", "reservation", "reserved: cpus(eng):2", "Run in a role that holds"),
         ("cpus:1;ports:[80-80]", "ports", "ports:[80-80] is not free", "Ask for a number of ports"),
         ("mem:600", "gate", "mem would pass 90%", "ask for at most 400 MiB mem"),
@@ -123,3 +129,91 @@ def test_it_gives_the_place_in_the_drf_order():
 
 def test_an_empty_cluster_says_so():
     assert Harness().explain("cpus:1").summary == "no agent is registered"
+
+
+@pytest.fixture
+def mixed():
+    pools = [{"name": "seats", "size": 2}, {"name": "ips", "size": 9, "agents": "rack=r9"}]
+    roles = [{"name": "q", "limit": "cpus:2"}, {"name": "owed", "guarantee": "mem:6"}]
+    h = Harness(pool=pools, role=roles)
+    h.agent("a", "cpus:4;mem:8;ports:[80-81]", rack="r1")
+    h.agent("b", "cpus:2;cpus(eng):4;gpus:1", rack="r2")
+    return h
+
+
+@pytest.mark.parametrize(
+    ("shape", "role", "fields", "reason"),
+    [
+        ("cpus:7", "*", {}, "no agent has more than 6 cpus"),
+        ("cpus:5", "*", {}, "no agent has more than 4 cpus that role * may use"),
+        ("cpus:5", "eng", {"require": "rack=r1"}, "meets the constraints has more than 4 cpus"),
+        ("cpus:1", "*", {"require": ["rack=r1", "host=b"]}, "no one agent meets all"),
+        ("mem:1;gpus:1", "*", {}, "no one agent has all of this at once"),
+        ("cpus:1;seat:1", "*", {}, "has any seat; did you mean 'seats'?"),
+        ("cpus:1;ports:[22-22]", "*", {}, "no agent has ports:[22-22]"),
+        ("cpus:1;seats:3", "*", {}, "no pool has more than 2 seats"),
+        ("cpus:1;ips:1", "*", {}, "no pool of ips serves any agent"),
+        ("cpus:1;seats:1", "*", {"gang": 3}, "seats have enough for only 2 of the gang's 3"),
+        ("cpus:2", "*", {"gang": 4}, "the agents have room for only 3 of the gang's 4"),
+        ("cpus:1", "*", {"gang": 3, "max_per": (("rack", 1),)}, "max_per rack=1 allows only 2"),
+        ("cpus:1", "q", {"gang": 3}, "needs 3 cpus at once, and role q has a limit of 2 cpus"),
+        ("mem:3", "*", {}, "other roles' guarantees"),
+    ],
+)
+def test_what_can_never_fit_is_told_why_and_not_to_wait(mixed, shape, role, fields, reason):
+    mixed.job("busy", "cpus:2;seats:1", count=2)
+    assert reason in never_fits(
+        mixed.state, Ask(parse_resources(shape), role, rules=rules(**fields))
+    )
+    [advice] = mixed.explain(shape, role, rules(**fields)).advice
+    assert reason.lower() in advice.lower()
+
+
+def test_a_task_that_only_has_to_wait_is_told_so(mixed):
+    mixed.job("busy", "cpus:1;mem:1")
+    assert "Wait for running tasks to end" in mixed.explain("cpus:4;mem:1").advice[0]
+
+
+def test_a_gang_that_only_has_to_wait_is_told_so(mixed):
+    mixed.job("busy", "cpus:1")
+    gang = rules(gang=6)
+    assert not never_fits(mixed.state, Ask(parse_resources("cpus:1"), "*", rules=gang))
+    [advice] = mixed.explain("cpus:1", rules=gang).advice
+    assert advice.startswith("Waiting is enough")
+    mixed.send(Drained("b"))
+    assert "offerd undrain" in mixed.explain("cpus:1", rules=gang).advice[0]
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [{"prefer": "rak=r1"}, {"avoid": "rak"}, {"spread": ("rak",)}, {"max_per": (("rak", 1),)}],
+)
+def test_a_misspelt_attribute_is_pointed_out_though_the_task_fits(mixed, fields):
+    why, [rule] = mixed.explain("cpus:1", rules=rules(**fields)), fields
+    assert why.fits
+    assert why.advice == [
+        f"No agent has the attribute rak, which {rule} names; did you mean 'rack'?"
+    ]
+
+
+def test_a_gpu_task_is_told_why_it_may_stay_staging(mixed):
+    mixed.job("gpu", "cpus:1;gpus:0.5")
+    mixed.job("cpu", "cpus:1")
+    said = {task.job_id: explain_subject(mixed.state, task).summary for task in mixed.running()}
+    assert "until its agent has a device for it" in said["gpu"]
+    assert "device" not in said["cpu"]
+
+
+def test_the_simulator_explains_by_the_clock_at_its_end():
+    scenario = tomllib.loads("""
+        until = 100
+        agent = [{name = "a", resources = "cpus:2"}]
+        framework = [
+            {name = "busy", task = "cpus:1"},
+            {name = "large", task = "cpus:2", start = 1},
+            {name = "small", task = "cpus:1", start = 40},
+        ]""")
+    simulation = Simulation(check_scenario(scenario, "scenario").workload(), [])
+    simulation.run()
+    why = explain(simulation.core.state, Ask(parse_resources("cpus:1"), "*"))
+    assert messages(why) == {"hold": ["held for large, which has waited 99 s for cpus:2"]}

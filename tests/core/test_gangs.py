@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from offerd.core.effects import Effect, Kill, Launch
-from offerd.core.events import AgentDisconnected, AgentRegistered, Declined, RequestSet
+from offerd.core.events import AgentDisconnected, AgentRegistered, Declined, Drained, RequestSet
 from offerd.core.resources import parse_resources
 from offerd.core.status import Reason, TaskState
 from offerd.errors import Invalid
@@ -128,3 +128,19 @@ def test_a_gang_outlives_its_master(h):
     assert {e.task.id: e.env for e in h.drain(Launch)} == {t.id: told[t.id] for t in h.running()}
     h.finish(failing, state=TaskState.FAILED)
     assert h.drain(Kill) == [Kill(other.agent_id, other.id)]
+
+
+def test_a_gang_may_not_ask_for_a_fraction_of_a_gpu():
+    h = Harness()
+    h.framework("f")
+    wish = RequestSet("f", "r", parse_resources("cpus:1;gpus:0.5"), 2, rules=rules(gang=2))
+    h.refuses(wish, Invalid, "a gang needs whole GPUs")
+
+
+def test_each_rescinded_part_of_a_gang_offer_gives_the_real_cause():
+    h = Harness()
+    h.agents(2, "cpus:1")
+    h.framework("f", declares_requests=True)
+    h.request("f", "cpus:1", 2, rules=rules(gang=2))
+    h.send(Drained("a0"))
+    assert ["its agent is draining" in each.reason for each in h.rescinded()] == [True, True]

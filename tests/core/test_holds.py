@@ -4,6 +4,7 @@ import pytest
 
 from offerd.core.events import Drained, JobKilled
 from offerd.core.resources import parse_resources
+from offerd.core.rounds.holdable import MAX_AGENT_HOLDS
 from tests.core.harness import Harness, messages, rules
 
 ENDLESS = 10**6
@@ -198,6 +199,100 @@ def test_a_task_that_never_ends_on_the_held_agent_does_not_keep_the_hold_waiting
     stagger(h, 8, rules=rules("host=a1"))
     h.job("large", "cpus:8", user="l")
     h.advance(30)
-    assert h.held() == {"a0": 1}
+    assert h.explain_request("large").summary.endswith("room is held for it on a0")
     assert wait_for(h, "large", 900) <= 151
     assert h.placed("large") == {"a1": 1}
+
+
+@pytest.mark.parametrize("gpu_host", ["cpus:1;gpus:1", "cpus:8;gpus:1"])
+def test_a_request_that_is_stuck_for_good_leaves_other_agents_their_protection(gpu_host):
+    h = Harness()
+    h.agent("gpu", gpu_host)
+    h.agent("cpu", "cpus:8")
+    h.job("notebook", "cpus:1;gpus:1", user="n")
+    h.job("stuck", "cpus:1;gpus:1", user="a")
+    stagger(h, 8, rules=rules("host=cpu"))
+    h.job("large", "cpus:8", user="l")
+    h.advance(30)
+    assert h.held() == {"gpu": 1, "cpu": 1}
+    assert h.explain_request("large").summary.endswith("room is held for it on cpu")
+    assert wait_for(h, "large", 61) <= 61
+
+
+def test_requests_that_can_use_the_same_agents_hold_one_at_a_time(h):
+    h.job("busy", "cpus:5", count=2, user="b")
+    for cpus in (6, 7, 8):
+        h.job(f"large{cpus}", f"cpus:{cpus}", user=f"l{cpus}")
+    h.advance(30)
+    assert len(h.held()) == 1
+
+
+def test_a_request_that_cannot_use_the_held_agent_holds_another_up_to_a_bound():
+    h = Harness()
+    h.agents(MAX_AGENT_HOLDS + 2, "cpus:8")
+    h.job("busy", "cpus:5", count=len(h.state.agents), user="b")
+    h.job("anywhere", "cpus:8", user="a")
+    h.advance(30)
+    for name in h.state.agents.by_name:
+        h.job(name, "cpus:8", user=f"l{name}", rules=rules(f"host={name}"))
+    h.advance(30)
+    assert len(h.held()) == len(h.state.holds.agents) == MAX_AGENT_HOLDS
+
+
+def test_two_holds_never_share_a_pool():
+    h = Harness(pool=[{"name": "seats", "size": 2}])
+    h.agents(2, "cpus:8")
+    h.job("busy", "cpus:1;seats:1", user="b")
+    for name in ("a0", "a1"):
+        h.job(name, "cpus:1;seats:2", user=name, rules=rules(f"host={name}"))
+    h.advance(30)
+    assert h.held() == {"a0": 1}
+
+
+def test_a_hold_for_a_named_port_goes_where_it_is_free_and_keeps_that_very_port():
+    h = Harness()
+    h.agent("a", "cpus:8;ports:[8080-8081]")
+    h.agent("b", "cpus:4;ports:[8080-8081]")
+    h.job("web", "cpus:1;ports:[8081-8081]", user="w", rules=rules("host=a"))
+    h.job("busy", "cpus:2", count=2, user="b", rules=rules("host=b"))
+    h.job("large", "cpus:4;ports:[8081-8081]", user="l")
+    h.advance(30)
+    assert h.held() == {"b": 1}
+    h.finish(h.running("busy")[0])
+    b = h.state.agents.by_name["b"]
+    assert h.state.holds.on(b).kept_on(b) == parse_resources("cpus:2;ports:[8081-8081]")
+
+
+def test_a_named_port_comes_free_when_its_holders_time_is_up():
+    h = Harness()
+    h.agent("a", "cpus:8;mem:8;ports:[8080-8081]")
+    h.job("web", "cpus:1;ports:[8080-8080]", user="w", rules=rules(time_limit=500))
+    h.job("next", "cpus:1;ports:[8080-8080]", user="l")
+    h.advance(30)
+    assert [hold.ready_ms for hold in h.state.holds.agents] == [500_000]
+
+
+@pytest.mark.parametrize(("guarantee", "others"), [(4, 8), (3, 8), (6, 6)])
+def test_what_a_hold_takes_of_its_roles_guarantee_is_kept_only_once(guarantee, others):
+    h = Harness(role=[{"name": "g", "guarantee": f"cpus:{guarantee}"}])
+    h.agents(4, "cpus:4")
+    h.job("notebooks", "cpus:1", count=4, user="n", rules=rules(max_per=(("host", 1),)))
+    h.job("large", "cpus:4", user="l", role="g")
+    h.advance(30)
+    h.job("small", "cpus:1", ENDLESS, user="s")
+    assert len(h.running("small")) == others
+    [said] = messages(h.explain_request("small"))["quota"]
+    assert ("a further 1 cpu kept for job large" in said) == (guarantee == 3)
+
+
+@pytest.mark.parametrize(("limit", "starts"), [(70, True), (71, False), (None, False)])
+def test_a_task_that_ends_in_time_may_backfill_under_a_limit(h, limit, starts):
+    h.role("lab", limit="cpus:8")
+    h.job("sooner", "cpus:1", role="lab/a", rules=rules(time_limit=50))
+    h.job("in the way", "cpus:1", role="lab/a", rules=rules(time_limit=100))
+    h.job("may stay", "cpus:1", role="lab/a")
+    h.job("large", "cpus:7", user="l", role="lab/b")
+    h.advance(30)
+    assert "Set a time limit under 70s" in h.explain("cpus:1", "lab/a").advice[0]
+    h.job("small", "cpus:1", role="lab/a", rules=rules(time_limit=limit))
+    assert bool(h.running("small")) == starts

@@ -12,6 +12,7 @@ from offerd.core.effects import SendOffers
 from offerd.core.names import is_within
 from offerd.core.placement.ask import Ask
 from offerd.core.placement.explain import explain
+from offerd.core.placement.feasibility import never_fits
 from offerd.core.resources import parse_resources
 from offerd.core.rules import NO_RULES
 from offerd.core.status import Status, TaskState
@@ -146,7 +147,10 @@ class Cluster(RuleBasedStateMachine):
     def a_feasible_request_that_stays_first_starts(self, role, shape, rules, rival):
         """An endless backlog of small tasks takes whatever is not held."""
         h = self.h
-        if not self.fits_when_idle(shape, role, rules):
+        is_feasible = self.fits_when_idle(shape, role, rules)
+        reason = never_fits(self.state, Ask(parse_resources(shape), role, rules=rules))
+        assert not (is_feasible and reason)
+        if not is_feasible:
             return
         with self.framework("backlog", rival, "cpus:1", 10**6):
             self.use_offers()
@@ -212,6 +216,11 @@ class Cluster(RuleBasedStateMachine):
         for seat in self.state.waiting_seats:
             for request in seat.waiting:
                 assert not explain(self.state, Ask.of(seat, request)).fits
+
+    @invariant()
+    def holds_share_no_agent_and_no_pool(self):
+        kept = [each for hold in self.state.holds.agents for each in (*hold.tasks, *hold.pools)]
+        assert len(kept) == len(set(kept))
 
     @invariant()
     def pools_are_not_overdrawn_and_gangs_are_offered_whole(self):

@@ -152,7 +152,7 @@ def test_the_tightest_limit_of_the_lineage_binds_and_is_named(h):
     h.job("ops", "cpus:1", count=9, role="org/ops")
     assert (len(h.running("ml")), len(h.running("ops"))) == (3, 2)
     assert messages(h.explain_request("ops")) == {
-        "quota": ["role org has a limit of 5 cpus and holds 5 cpus, and each task needs 1 cpus"]
+        "quota": ["role org has a limit of 5 cpus and holds 5 cpus, and each task needs 1 cpu"]
     }
     h.finish(h.running("ml")[0])
     assert len(h.running()) == 5

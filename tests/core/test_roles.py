@@ -4,13 +4,16 @@ import pytest
 
 from offerd.core.durations import format_duration, parse_duration
 from offerd.core.effects import Effect, Kill
-from offerd.core.events import Accepted, RequestSet, TaskSpec
+from offerd.core.events import Accepted, RequestSet, RoleSet, TaskSpec
+from offerd.core.names import check_name
 from offerd.core.resources import parse_resources
 from offerd.core.settings import Settings
 from offerd.core.status import Reason, TaskState
 from offerd.errors import Invalid
+from offerd.master.views.roles import changed_settings, list_roles, warnings
+from offerd.v1.operator_pb2 import SetRoleRequest
 from tests.core.books import Store
-from tests.core.harness import TRUE, Harness, role_set, rules
+from tests.core.harness import TRUE, DurableHarness, Harness, role_set, rules
 
 
 @pytest.mark.parametrize(
@@ -21,7 +24,7 @@ from tests.core.harness import TRUE, Harness, role_set, rules
         ("eng", {"guarantee": "cpus:3"}, "guaranteed 4 cpus in all.* guarantee of 3 cpus"),
         ("eng", {"limit": "cpus:3"}, "children that are guaranteed 4 cpus.* limit of 3 cpus"),
         ("eng", {"children": {"limit": "cpus:1"}}, "'eng/ml' is guaranteed 4 cpus.* limit of 1"),
-        ("ops", {"guarantee": "cpus:2", "limit": "cpus:1"}, "guaranteed 2 cpus.* limit of 1 cpus"),
+        ("ops", {"guarantee": "cpus:2", "limit": "cpus:1"}, "guaranteed 2 cpus.* limit of 1 cpu"),
         ("eng/web", {"time_limit": "3h"}, "3h is over the maximum of 2h in role 'eng'"),
     ],
 )
@@ -113,3 +116,48 @@ def test_durations_are_read_as_people_write_them(written, shown):
 def test_a_bad_duration_is_refused(written):
     with pytest.raises(Invalid, match="duration"):
         parse_duration(written)
+
+
+def test_changes_that_contradict_an_edited_config_are_dropped_with_a_warning(caplog):
+    h = DurableHarness(role=[{"name": "lab", "guarantee": "cpus:8"}])
+    h.role("lab/ci", guarantee="cpus:6")
+    h.role("ops", weight=3)
+    h.state.settings = Settings.model_validate({"role": [{"name": "lab", "guarantee": "cpus:4"}]})
+    h.restart()
+    assert h.state.quota.roles.declared.keys() == {"lab", "ops"}
+    [warning] = caplog.records
+    assert (warning.role, "cpus:6" in warning.change) == ("lab/ci", True)
+    assert "config file: the children of role 'lab' are guaranteed 6 cpus" in warning.cause
+    h.send()
+    assert [change.id for change in h.store.records()] == ["ops"]
+
+
+def test_a_role_with_no_setting_left_disappears():
+    h = DurableHarness()
+    h.role("lab", weight=2)
+    for _ in range(2):
+        h.send(RoleSet(changed_settings(h.state, SetRoleRequest(role="lab", fields=["weight"]))))
+        assert (list_roles(h.state), h.store.records()) == ([], [])
+
+
+@pytest.mark.parametrize(
+    ("typed", "meant"),
+    [
+        *[(typo, "lab") for typo in ("lba", "labs", "Lab", "lba/bob")],
+        ("lab/an", "lab/ann"),
+        *[(name, None) for name in ("lab", "lab/bob", "team2", "ops")],
+    ],
+)
+def test_a_new_role_one_typo_from_another_gets_a_warning(typed, meant):
+    h = Harness(role=[{"name": "team1"}])
+    h.framework("f", "lab/ann")
+    h.role(typed, weight=2)
+    said = warnings(h.state, h.state.quota.roles.declared[typed])
+    assert [each.partition("; ")[2] for each in said] == [f"did you mean {meant!r}?"] * bool(meant)
+
+
+def test_a_name_may_hold_the_joiner_of_an_emoji_but_hide_none():
+    assert check_name("name", "\U0001f469\u200d\U0001f52c") == "\U0001f469\u200d\U0001f52c"
+    for name in ("la\u200db", "\U0001f469\u200d", "\U0001f469\u202e\U0001f52c"):
+        with pytest.raises(Invalid, match="control character"):
+            check_name("name", name)

@@ -48,7 +48,7 @@ class Constraint:
         if not self.values:
             return self.attribute if self.operator == "exists" else f"!{self.attribute}"
         if len(self.values) > 1:
-            return f"{self.attribute} {self.operator} {','.join(self.values)}"
+            return f"{self.attribute} {self.operator} {','.join(map(_quoted, self.values))}"
         symbol = {"in": "=", "not in": "!="}.get(self.operator, self.operator)
         return f"{self.attribute}{symbol}{self.values[0]}"
 
@@ -66,7 +66,7 @@ def parse_constraint(text: str) -> Constraint:
         absent = bool(match["absent"]) != (match["word"] == "absent")
         return Constraint(_attribute(match), "absent" if absent else "exists")
     if match := _MEMBERSHIP.fullmatch(text):
-        values = [_value(each) for each in match["values"].strip("()[]{}").split(",")]
+        values = [_listed_value(each) for each in match["values"].strip("()[]{}").split(",")]
         if len(values) > MAX_VALUES:
             raise Invalid(f"a constraint lists {len(values)} values; the limit is {MAX_VALUES}")
         return Constraint(_attribute(match), " ".join(match["operator"].split()), tuple(values))
@@ -97,6 +97,22 @@ def _attribute(match: re.Match[str]) -> str:
 
 def _value(text: str) -> str:
     return check_name("constraint's value", text.strip().strip("'\""))
+
+
+def _listed_value(text: str) -> str:
+    text = text.strip()
+    if len(words := text.split()) > 1 and not re.fullmatch(r"'[^']*'|\"[^\"]*\"", text):
+        raise Invalid(
+            f"{text[:100]!r} is ambiguous: write {','.join(words)[:100]} for several values, "
+            "or put one that has a space in quotes"
+        )
+    return _value(text)
+
+
+def _quoted(value: str) -> str:
+    if " " not in value:
+        return value
+    return f'"{value}"' if "'" in value else f"'{value}'"
 
 
 def _number(text: str | None) -> float:

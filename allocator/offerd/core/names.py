@@ -10,6 +10,8 @@ MAX_NAME_LENGTH = 200
 MAX_ROLE_DEPTH = 16
 
 _ROLE_PART = re.compile(r"\w[\w.@-]*")
+# Emoji, and some scripts, are spelled with these. Beside ASCII they could only hide a difference.
+_JOINER = re.compile(r"(?<=[^\x00-\x7f])[\u200c\u200d](?=[^\x00-\x7f])")
 
 
 def check_name(what: str, name: str) -> str:
@@ -17,7 +19,7 @@ def check_name(what: str, name: str) -> str:
         raise Invalid(f"the {what} is empty")
     if len(name) > MAX_NAME_LENGTH:
         raise Invalid(f"the {what} has {len(name)} characters; the limit is {MAX_NAME_LENGTH}")
-    if not name.isprintable():
+    if not name.isprintable() and not _JOINER.sub("", name).isprintable():
         raise Invalid(f"the {what} {name!r} has a control character")
     return name
 

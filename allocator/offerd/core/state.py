@@ -30,7 +30,7 @@ class Failure(NamedTuple):
     """The circumstances in which a request fitted nowhere."""
 
     key: Hashable  # Its query's.
-    hold: AgentHold | None  # The one ahead of it.
+    holds: tuple[AgentHold, ...]  # Those ahead of it.
 
 
 class State:

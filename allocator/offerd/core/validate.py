@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterable
 
 from offerd.core.books.parties import Agent, Framework, Seat
+from offerd.core.books.pools import Pool
 from offerd.core.books.table import Columns, own_part
 from offerd.core.handlers.offers import may_overflow
 from offerd.core.names import lineage
@@ -133,11 +134,13 @@ def _validate_tasks(state: State) -> None:
 def _validate_promises(state: State) -> None:
     table, quota = state.agents, state.quota
     assert +table.idle_reserved == sum((Counter(a.free.reserved.sizes) for a in table), Counter())
-    for pool in table.pools.all:
-        behind = [agent for agent in table if agent.pools.get(pool.resource) is pool]
-        booked = [task.resources for agent in behind for task in agent.tasks.values()]
-        booked += [offer.resources for agent in behind for offer in agent.offers.values()]
-        assert pool.used == _sum(booked)[pool.resource]
+    drawn: Counter[Pool] = Counter()
+    for agent in table:
+        booked = [(task.resources, task.pools) for task in agent.tasks.values()]
+        for resources, names in (*booked, *((o.resources, ()) for o in agent.offers.values())):
+            for name, pool in (agent.pools | table.pools.named(names)).items():
+                drawn[pool] += resources.scalars.get(name, 0)
+    assert all(pool.used == drawn[pool] for pool in table.pools.all)
     afresh = Quota(quota.roles, table)
     assert +quota.claimed == +afresh.claimed
     roles = {each for role, _ in table.bookings() for each in lineage(role)}

@@ -53,7 +53,8 @@ class Simulation:
             self.now_ms = next_ms
             self._play_instant()
         if until_ms is not None:
-            self.end_ms = until_ms
+            self.now_ms = self.end_ms = until_ms
+            self._settle()  # Nothing is due, but what waits is explained by the core's clock.
 
     def _register(self) -> None:
         for agent in self._workload.agents:

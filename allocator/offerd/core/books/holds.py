@@ -5,24 +5,32 @@ A hold binds those who come after its request in DRF order, its own framework in
 
 from __future__ import annotations
 
-from collections.abc import Container, Hashable, Mapping
+from collections.abc import Container, Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
 
 from offerd.core.books.openings import Openings
 from offerd.core.books.parties import Agent, Seat
 from offerd.core.books.pools import Pool
 from offerd.core.books.records import Request
+from offerd.core.names import is_within, lineage
 from offerd.core.resources import EMPTY, Quantities, Resources, cap
 
 
 @dataclass(eq=False, slots=True)
-class AgentHold:
+class Hold:
     seat: Seat
     request: Request
+    ready_ms: int | None  # When the room will be free at the latest, if time limits tell.
+
+    def lets_backfill(self, ends_ms: int) -> bool:
+        return self.ready_ms is not None and ends_ms <= self.ready_ms
+
+
+@dataclass(eq=False, slots=True)
+class AgentHold(Hold):
     each: Quantities  # What one task needs of its agent.
     tasks: Mapping[Agent, int]  # How many it is to have on each.
     pools: Mapping[Pool, int]  # Thousandths of each.
-    ready_ms: int | None  # When the room will be free at the latest, if time limits tell.
     total: Quantities
     since_ms: int  # When it came to keep these very places.
     openings: Mapping[Agent, Openings] = field(repr=False)  # The next plan starts from these.
@@ -30,11 +38,6 @@ class AgentHold:
 
     def __post_init__(self) -> None:
         self.identity = self.request, frozenset(self.tasks.items())
-
-    def lets_backfill(self, now_ms: int, time_limit_ms: int | None) -> bool:
-        if self.ready_ms is None or time_limit_ms is None:
-            return False
-        return now_ms + time_limit_ms <= self.ready_ms
 
     def milli(self, agent: Agent, name: str) -> int:
         return self.tasks.get(agent, 0) * self.each.get(name, 0)
@@ -44,34 +47,68 @@ class AgentHold:
         if agent not in self.tasks or not agent.free:
             return EMPTY
         kept = agent.free.usable_by(self.seat.role) if agent.has_reservations else agent.free
+        named = Resources({}, self.request.shape.discrete)
         for name in list(kept.counts):
-            kept = cap(kept, name, self.milli(agent, name))
-        return kept
+            kept = cap(kept, name, 0 if name in named.counts else self.milli(agent, name))
+        return kept + (named - named.without(agent.free)) if named else kept
 
 
 @dataclass(eq=False, slots=True)
-class LimitHold:
+class LimitHold(Hold):
     """The room under a role's limit, which smaller tasks would otherwise keep taking."""
 
-    seat: Seat
-    request: Request
     role: str
     resource: str
 
 
 @dataclass(frozen=True, slots=True)
 class Holds:
-    agents: AgentHold | None = None  # One at a time, so that holds never wait for each other.
+    agents: tuple[AgentHold, ...] = ()  # In the order of service. No two share an agent or a pool.
     limits: Mapping[tuple[str, str], LimitHold] = field(default_factory=dict)  # By role, resource.
 
     def __bool__(self) -> bool:
         return bool(self.agents or self.limits)
 
+    @property
+    def held_agents(self) -> set[Agent]:
+        return {agent for hold in self.agents for agent in hold.tasks}
+
+    def on(self, agent: Agent) -> AgentHold | None:
+        for hold in self.agents:
+            if agent in hold.tasks:
+                return hold
+        return None
+
+    def on_pool(self, pool: Pool) -> AgentHold | None:
+        return next((hold for hold in self.agents if pool in hold.pools), None)
+
+    def on_limit(self, role: str, names: Iterable[str]) -> LimitHold | None:
+        """One that keeps any of these resources under a limit on `role`."""
+        keys = ((each, name) for name in names for each in lineage(role))
+        return next(filter(None, map(self.limits.get, keys)), None)
+
+    def made_for(self, request: Request) -> AgentHold | None:
+        for hold in self.agents:
+            if hold.request is request:
+                return hold
+        return None
+
+    def kept_under(self, role: str, name: str) -> int:
+        """How much of `role`'s limit the requests that hold agents will need."""
+        return sum(h.total.get(name, 0) for h in self.agents if is_within(h.seat.role, role))
+
     def of(self, requests: Container[Request]) -> Holds:
         """Only those kept for these requests."""
         return Holds(
-            self.agents if self.agents and self.agents.request in requests else None,
+            tuple(hold for hold in self.agents if hold.request in requests),
             {key: hold for key, hold in self.limits.items() if hold.request in requests},
+        )
+
+    def binding_until(self, ends_ms: int) -> Holds:
+        """Only those that a task which ends then may not backfill."""
+        return Holds(
+            tuple(hold for hold in self.agents if not hold.lets_backfill(ends_ms)),
+            {key: hold for key, hold in self.limits.items() if not hold.lets_backfill(ends_ms)},
         )
 
 

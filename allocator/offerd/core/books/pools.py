@@ -1,6 +1,6 @@
 """Shared pools: one counter behind many agents, such as licences or a subnet's addresses."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 
 from offerd.core.constraints import Constraint
@@ -36,6 +36,10 @@ class Pools:
 
     def providing(self, resource: str) -> list[Pool]:
         return [pool for pool in self.all if pool.resource == resource]
+
+    def named(self, names: Collection[str]) -> dict[str, Pool]:
+        """By resource."""
+        return {pool.resource: pool for pool in self.all if pool.name in names}
 
     def behind(self, attribute: Callable[[str], str | None]) -> dict[str, Pool]:
         """For each resource, the first pool that serves an agent with these attributes."""

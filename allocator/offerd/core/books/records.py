@@ -119,6 +119,7 @@ class Task:
     revocable: bool = False
     profile: Profile | None = None
     hostname: str = ""
+    pools: tuple[str, ...] = ()  # The names of those that it draws on.
     request: str = ""  # The name of the request that it was launched for, if any.
     job_id: str = ""
     index: int = 0

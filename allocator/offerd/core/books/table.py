@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from offerd.core.books.attributes import Attributes, Mask
 from offerd.core.books.parties import Agent
 from offerd.core.books.pools import Pools
-from offerd.core.books.records import AgentInfo, Drain
+from offerd.core.books.records import AgentInfo, Drain, Task
 from offerd.core.names import is_within
 from offerd.core.resources import EMPTY, Resources, split_key
 
@@ -62,6 +62,7 @@ class AgentTable:
         self.credit = Columns(np.int64)  # See `lending/lender.py`.
         self.flags = Columns(np.bool_)  # "present", "connected", "draining", "measured", ...
         self._spare: list[int] = []
+        self._on_former_pools: dict[Agent, list[Task]] = {}
         self._grow()
 
     def __iter__(self) -> Iterator[Agent]:
@@ -88,6 +89,8 @@ class AgentTable:
         """Take on a new name, resources or attributes. The agent has no offers out."""
         del self.by_name[agent.info.name]
         self.by_name[info.name] = agent
+        for task in self._on_former_pools.pop(agent, ()):
+            self._shift_to_own_pools(agent, task, -1)
         for task in agent.firm_tasks:
             self.give_back(agent, task.resources)
         self.set_aside(agent, agent.free)
@@ -105,6 +108,20 @@ class AgentTable:
         for task in agent.firm_tasks:
             self.set_aside(agent, task.resources)
             self.count_use(agent, task.resources, +1)
+            self.keep_pools(agent, task)
+
+    def keep_pools(self, agent: Agent, task: Task) -> None:
+        """A task stays charged to the pools that it drew on, though others serve its agent now."""
+        if task.pools and not self.pools.named(task.pools).items() <= agent.pools.items():
+            self._on_former_pools.setdefault(agent, []).append(task)
+            self._shift_to_own_pools(agent, task, +1)
+
+    def _shift_to_own_pools(self, agent: Agent, task: Task, sign: int) -> None:
+        for name, pool in self.pools.named(task.pools).items():
+            milli = sign * task.resources.scalars.get(name, 0)
+            pool.used += milli
+            if name in agent.pools:
+                agent.pools[name].used -= milli
 
     def remove(self, agent: Agent) -> None:
         self.set_aside(agent, agent.free)
@@ -153,6 +170,10 @@ class AgentTable:
         """Note that a task took (+1), or left (-1), resources that are set aside."""
         for name, milli in own_part(agent, resources).counts.items():
             self.unused[name][agent.slot] -= sign * milli
+        for task in self._on_former_pools.pop(agent, ()) if sign < 0 else ():
+            self._shift_to_own_pools(agent, task, -1)
+            if task.id in agent.tasks:
+                self.keep_pools(agent, task)
 
     def bookings(self) -> Iterator[tuple[str, Resources]]:
         """The role and the resources of every firm task and offer."""

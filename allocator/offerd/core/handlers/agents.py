@@ -142,7 +142,7 @@ def report_load(state: State, event: LoadReported) -> None:
 def review_load(state: State, agent: Agent) -> None:
     if state.gate.review(agent) or state.loan_sorter.active:
         state.gained[agent] = None
-    elif state.holds.agents and agent in state.holds.agents.tasks:
+    elif state.holds.on(agent):
         state.demand_changed = True  # It may have become too loaded to be worth holding.
     state.lender.notice(agent)
     offers.rescind_unsafe_loans(state, agent, "the risk of overload has risen")

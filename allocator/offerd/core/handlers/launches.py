@@ -144,6 +144,7 @@ def _new_task(state: State, offer: Offer, spec: TaskSpec, resources: Resources) 
         profile=offer.request.rules.profile if offer.request else None,
         at_most_once=spec.command.at_most_once,
         hostname=agent.info.hostname or agent.info.name,
+        pools=tuple(pool.name for name, pool in agent.pools.items() if name in resources.scalars),
         request=offer.request.name if offer.request else "",
         deadline_ms=None if limit_ms is None else state.now_ms + limit_ms,
     )

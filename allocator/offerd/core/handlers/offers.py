@@ -61,7 +61,9 @@ def _book(state: State, offer: Offer, cut: Resources) -> None:
             charge_profile(state.agents, offer.agent, request.rules.profile, cut, +1)
 
 
-def close(state: State, offer: Offer, outcome: Outcome, kept: Resources = EMPTY) -> None:
+def close(
+    state: State, offer: Offer, outcome: Outcome, kept: Resources = EMPTY, cause: str = ""
+) -> None:
     """End an offer, and free all of it but `kept`, which tasks now hold."""
     if offer.id not in state.offers:
         return  # It went with the rest of its gang.
@@ -71,6 +73,7 @@ def close(state: State, offer: Offer, outcome: Outcome, kept: Resources = EMPTY)
             if other.id in state.offers:
                 _close_one(state, other, outcome, EMPTY)
                 reason = f"offer {offer.id}, for the same gang, was {outcome}"
+                reason += cause and f": {cause}"
                 state.emit(Rescind(other.seat.framework.info.id, other.id, reason))
 
 
@@ -165,7 +168,7 @@ def add_filter(state: State, seat: Seat, agent: Agent, books: Resources, refuse_
 
 def rescind(state: State, offer: Offer, reason: str, outcome: Outcome = Outcome.RESCINDED) -> None:
     if offer.id in state.offers:
-        close(state, offer, outcome)
+        close(state, offer, outcome, cause=reason)
         state.emit(Rescind(offer.seat.framework.info.id, offer.id, reason))
 
 

@@ -8,7 +8,7 @@ from offerd.core.effects import Forget, Save
 from offerd.core.events import RequestSet
 from offerd.core.handlers import offers
 from offerd.core.names import check_name
-from offerd.core.resources import Resources, check_shape
+from offerd.core.resources import MILLI, Resources, check_shape
 from offerd.core.rules import Rules
 from offerd.core.state import State
 from offerd.errors import Invalid
@@ -62,6 +62,11 @@ def check_wish(state: State, shape: Resources, role: str, rules: Rules) -> None:
         raise Invalid(f"{shape} comes from shared pools alone; ask for something of an agent too")
     if rules.revocable and (pooled := state.agents.split_pooled(shape)[1]):
         raise Invalid(f"{min(pooled)} comes from a shared pool, and those are never lent")
+    if rules.gang > 1 and shape.scalars.get("gpus", 0) % MILLI:
+        raise Invalid(
+            "a gang needs whole GPUs: fractions are fitted onto devices by each agent, "
+            "so some of its tasks could start while others wait"
+        )
     state.quota.roles.check_time_limit(role, rules.time_limit_ms)
 
 

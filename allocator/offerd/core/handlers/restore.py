@@ -77,6 +77,7 @@ def _restore_task(state: State, task: Task) -> None:
             state.agents.by_id[task.agent_id], task.role, task.resources, task.revocable
         )
         tasks.enter(state, task)
+        state.agents.keep_pools(state.agents.by_id[task.agent_id], task)
         if framework:
             seat = framework.seat_of(task)
             seat.sorter.allocate(seat.node, task.resources.quantities)

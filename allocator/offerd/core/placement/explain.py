@@ -8,7 +8,9 @@ import numpy as np
 from offerd.core.books.parties import Agent
 from offerd.core.books.table import Counts
 from offerd.core.placement.ask import Ask
+from offerd.core.placement.attribute_hints import as_sentence, unknown_attributes
 from offerd.core.placement.bounds import Bound, bounds, fits_by_pool
+from offerd.core.placement.feasibility import fits_once_tasks_end, never_fits
 from offerd.core.placement.placer import try_placing
 from offerd.core.placement.predicates import capacity, count_fits, rejections
 from offerd.core.placement.predicates.base import Predicate
@@ -90,12 +92,24 @@ def explain(state: State, ask: Ask) -> Explanation:
         standing=standing(state, ask),
     )
     explanation.summary = _summarize(query, explanation, singly, int(np.count_nonzero(counts)))
+    advice = list(map(as_sentence, unknown_attributes(table, ask.rules)))
     if not explanation.fits:
-        advice = [bound.advice for bound in tighter if bound.fits < ask.at_once]
-        advice += [predicate.advice(query, agents) for predicate, agents in rejected]
-        advice = advice if any(advice) else ["Make the gang smaller, or add agents."]
-        explanation.advice = list(dict.fromkeys(filter(None, advice)))
+        advice += _advise(query, singly, tighter, rejected)
+    explanation.advice = list(dict.fromkeys(filter(None, advice)))
     return explanation
+
+
+def _advise(
+    query: Query, singly: int, tighter: list[Bound], rejected: list[tuple[Predicate, list[Agent]]]
+) -> list[str]:
+    state, ask = query.state, query.ask
+    if reason := never_fits(state, ask):
+        return [as_sentence(reason)]
+    advice = [bound.advice for bound in tighter if bound.fits < ask.at_once]
+    advice += [predicate.advice(query, agents) for predicate, agents in rejected]
+    if singly and fits_once_tasks_end(state, ask):
+        return ["Waiting is enough: the whole gang fits once other tasks have ended.", *advice]
+    return advice if any(advice) else ["Make the gang smaller, or add agents."]
 
 
 def _count(query: Query, counts: Counts, at_most: int) -> tuple[int, dict[str, int]]:
@@ -118,8 +132,7 @@ def _summarize(query: Query, explanation: Explanation, singly: int, agents: int)
         causes = [f"{each.predicate}: {each.agents}" for each in explanation.rejections]
         causes += [each.name for each in explanation.bounds[:1]]
         summary = f"it fits on no agent now ({', '.join(causes)})"
-    hold = query.state.holds.agents
-    if hold and hold.request is query.ask.request:
+    if query.ask.request and (hold := query.state.holds.made_for(query.ask.request)):
         names = sorted(agent.info.name for agent in hold.tasks)
         more = f" and {len(names) - _EXAMPLES} more" if len(names) > _EXAMPLES else ""
         summary += f"; room is held for it on {', '.join(names[:_EXAMPLES])}{more}"

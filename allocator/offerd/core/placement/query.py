@@ -2,11 +2,10 @@
 
 from collections.abc import Hashable
 
-from offerd.core.books.holds import NO_HOLDS, AgentHold, Holds, LimitHold
+from offerd.core.books.holds import NO_HOLDS, Holds
 from offerd.core.books.parties import Agent
 from offerd.core.books.pools import Pool
 from offerd.core.gate.gate import headroom_milli
-from offerd.core.names import lineage
 from offerd.core.placement.ask import Ask
 from offerd.core.placement.tally import Tally
 from offerd.core.policy.quota import UNBOUNDED
@@ -25,22 +24,21 @@ class Query:
         self.role, self.seat, self.rules = ask.role, ask.seat, ask.rules
         self.tally = tally or (Tally(state, ask) if ask.rules.grouped_by else None)
         self.shape, self.pooled = state.agents.split_pooled(ask.shape)
-        self.hold = self._binding(self.holds.agents)
-        self.allowance = UNBOUNDED if self.borrows else state.quota.allowance(ask.role, self.hold)
+        self.binding = binding = self._binding() if self.holds else NO_HOLDS
+        self.limit_hold = binding.on_limit(ask.role, ask.shape.counts) if binding.limits else None
+        self.allowance = UNBOUNDED if self.borrows else state.quota.allowance(ask.role, binding)
         # Where the allowance falls short, only a reservation can make up the rest.
         self.shortfalls = {
             name: milli
             for name, milli in self.allowance.unreserved.items()
             if milli < ask.shape.counts.get(name, 0)
         }
-        self._is_plain = not (self.pooled or self.hold or self.shortfalls)
+        self._is_plain = not (self.pooled or binding.agents or self.shortfalls)
         self.is_barred = self._is_barred()
 
-    def _binding(self, hold: AgentHold | None) -> AgentHold | None:
-        if hold is None:
-            return None
+    def _binding(self) -> Holds:
         limit_ms = self.state.quota.roles.time_limit_ms(self.role, self.rules.time_limit_ms)
-        return None if hold.lets_backfill(self.state.now_ms, limit_ms) else hold
+        return self.holds.binding_until(self.state.now_ms + limit_ms) if limit_ms else self.holds
 
     @property
     def key(self) -> Hashable:
@@ -51,7 +49,8 @@ class Query:
             (rules.require, rules.prefer, rules.avoid, rules.scorer, rules.profile, self.borrows),
             self.role if self.state.agents.reserved else None,
             seat if seat and (seat.filtered or seat.yielded) else None,
-            self.hold.identity if self.hold else None,
+            tuple([hold.identity for hold in self.binding.agents]),
+            self.limit_hold is None,
             tuple(self.shortfalls.items()),
             self.ask if self.tally else None,
         )
@@ -60,13 +59,6 @@ class Query:
     def is_local(self) -> bool:
         """Whether only a change on an agent can make more fit there."""
         return not self.pooled and not self.tally
-
-    @property
-    def limit_hold(self) -> LimitHold | None:
-        """An older request for which the room under one of this role's limits is kept."""
-        limits = self.holds.limits
-        keys = ((role, name) for role in lineage(self.role) for name in self.ask.shape.counts)
-        return next((limits[key] for key in keys if key in limits), None) if limits else None
 
     def _is_barred(self) -> bool:
         """Whether something off the agents rules a start out, so that no scan is needed."""
@@ -85,7 +77,8 @@ class Query:
         return min(most, self.allowance.in_all.get(name, most))
 
     def pool_left(self, pool: Pool) -> int:
-        return max(pool.free - self.hold.pools.get(pool, 0), 0) if self.hold else pool.free
+        hold = self.binding.on_pool(pool)
+        return max(pool.free - hold.pools[pool], 0) if hold else pool.free
 
     def cut(self, agent: Agent) -> Resources | None:
         """One task's resources on `agent`, by all that a pick of another task can change."""
@@ -113,12 +106,12 @@ class Query:
     def unheld(self, agent: Agent) -> Resources:
         """What is free for this role, and not kept for another request."""
         free = agent.free
-        if self.hold and agent in self.hold.tasks:
-            free = free.without(self.hold.kept_on(agent))
+        if hold := self.binding.on(agent):
+            free = free.without(hold.kept_on(agent))
         return free.usable_by(self.role) if agent.has_reservations else free
 
     def headroom(self, agent: Agent, name: str) -> int:
         headroom = headroom_milli(agent, name)
-        if self.hold and headroom > 0:
-            return max(headroom - self.hold.milli(agent, name), 0)
+        if headroom > 0 and (hold := self.binding.on(agent)):
+            return max(headroom - hold.milli(agent, name), 0)
         return headroom

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from offerd.core.books.holds import AgentHold
+from offerd.core.books.holds import NO_HOLDS, Holds
 from offerd.core.books.records import AgentInfo
 from offerd.core.books.table import AgentTable
 from offerd.core.names import is_within, lineage
@@ -90,23 +90,37 @@ class Quota:
         self._available.clear()
         self._resting = None
 
-    def allowance(self, role: str, hold: AgentHold | None) -> Allowance:
-        """What a hold needs is kept under its limits, and on top of what guarantees need."""
+    def allowance(self, role: str, holds: Holds = NO_HOLDS) -> Allowance:
+        """What holds need is kept under their limits, and beside what guarantees need."""
         if not self.roles.has_quota:
             return UNBOUNDED
         in_all: dict[str, int] = {}
         unreserved: dict[str, int] = {}
         for each, name, limit in self.limits(role):
-            left = max(limit - self.held(each, name) - kept_under(hold, each, name), 0)
+            left = max(limit - self.held(each, name) - holds.kept_under(each, name), 0)
             in_all[name] = min(left, in_all.get(name, left))
             left = max(left - self.idle_reserved(each, name), 0)
             unreserved[name] = min(left, unreserved.get(name, left))
         for name, claimed in self.claimed.items():
             if claimed > (own := self.claim(role, name)):
-                kept = hold.total.get(name, 0) if hold else 0
-                left = own + max(self.available(name) - claimed - kept, 0)
+                drawn, beyond = self.kept_for_holds(holds, name)
+                own -= sum(drawn.get(each, 0) for each in lineage(role)) if drawn else 0
+                left = own + max(self.available(name) - claimed - beyond, 0)
                 unreserved[name] = min(left, unreserved.get(name, left))
         return Allowance(in_all, unreserved)
+
+    def kept_for_holds(self, holds: Holds, name: str) -> tuple[dict[str, int], int]:
+        """How much of each role's claim the held requests will take, and how much beyond those."""
+        drawn: dict[str, int] = {}
+        beyond = 0
+        for hold in holds.agents:
+            need = hold.total.get(name, 0)
+            for role in filter(self._claims.__contains__, lineage(hold.seat.role)):
+                part = min(need, self._claims[role][name] - drawn.get(role, 0))
+                drawn[role] = drawn.get(role, 0) + part
+                need -= part
+            beyond += need
+        return drawn, beyond
 
     def limits(self, role: str) -> Iterator[tuple[str, str, int]]:
         """Each limit on `role`: whose it is, on what, and how much."""
@@ -116,7 +130,7 @@ class Quota:
 
     def is_at_limit(self, role: str, needs: Quantities) -> bool:
         """Whether some limit leaves no room for this much."""
-        room = self.allowance(role, None).in_all
+        room = self.allowance(role).in_all
         return any(needs.get(name, 0) > milli for name, milli in room.items())
 
     def held(self, role: str, name: str) -> int:
@@ -161,7 +175,7 @@ class Quota:
         if not self.roles.has_quota:
             return True
         resting = self._resting = self._resting or Quota(self.roles, self._table, at_rest=True)
-        allowance = resting.allowance(role, None)
+        allowance = resting.allowance(role)
         most = Counter(allowance.unreserved)
         for key, milli in resting._idle_reserved.items():
             name, owner = split_key(key)
@@ -180,8 +194,3 @@ class Quota:
                 self.claimed[name] += change
                 for ancestor in lineage(role)[1:]:
                     self._claims_below[ancestor][name] += change
-
-
-def kept_under(hold: AgentHold | None, role: str, name: str) -> int:
-    """How much of `role`'s limit the request that `hold` is for will need."""
-    return hold.total.get(name, 0) if hold and is_within(hold.seat.role, role) else 0

@@ -7,6 +7,7 @@ from offerd.errors import Invalid
 MILLI = 1000
 MAX_AMOUNT = 10**12  # Keeps thousandths exact in a double.
 SIZED = ("mem", "disk")  # Counted in MiB.
+_SINGULAR = {"cpus": "cpu", "gpus": "gpu", "ports": "port"}
 
 
 def to_milli(name: str, amount: float) -> int:
@@ -27,7 +28,7 @@ def format_milli(milli: int) -> str:
 def describe(name: str, milli: int) -> str:
     """Spell an amount for people: "1.5 cpus", "2 GiB mem"."""
     if name not in SIZED:
-        return f"{format_milli(milli)} {name}"
+        return f"{format_milli(milli)} {_SINGULAR.get(name, name) if milli == MILLI else name}"
     mib = milli / MILLI
     size = f"{round(mib / 1024, 2):g} GiB" if mib >= 1024 else f"{round(mib, 1):g} MiB"
     return f"{size} {name}"

@@ -45,7 +45,7 @@ class ClassicOffers:
             return False
         spent, cut = [], None
         for agent in _allowed(queue, seat):
-            cut = whole = self._cut(agent, seat, minimum, holds.agents)
+            cut = whole = self._cut(agent, seat, minimum, holds.on(agent))
             if whole and allowance is not UNBOUNDED and (cut := allowance.trim(whole)) != whole:
                 self.held_back = True  # The rest stays in the queue for others.
                 cut = cut if cut and self._is_useful(seat, cut.quantities) else None
@@ -84,7 +84,7 @@ class ClassicOffers:
         return sorted(agents, key=lambda agent: -ranks[agent.slot])
 
     def _allowance(self, seat: Seat, holds: Holds) -> Allowance:
-        allowance = self._state.quota.allowance(seat.role, holds.agents)
+        allowance = self._state.quota.allowance(seat.role, holds)
         if holds.limits:
             kept = {name: 0 for role, name in holds.limits if role in lineage(seat.role)}
             return Allowance({**allowance.in_all, **kept}, {**allowance.unreserved, **kept})
@@ -110,7 +110,7 @@ class ClassicOffers:
         self, agent: Agent, seat: Seat, minimum: Resources, hold: AgentHold | None
     ) -> Resources | None:
         cut = agent.free
-        if hold := hold if hold and agent in hold.tasks else None:
+        if hold:
             self.held_back = True
             cut = cut.without(hold.kept_on(agent))
         if agent.has_reservations:

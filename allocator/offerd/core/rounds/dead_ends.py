@@ -23,10 +23,10 @@ class DeadEnds:
         self._has_quota = state.quota.roles.has_quota
         self._room: dict[Resources, int] = {}  # In tasks of each shape, by free amounts alone.
 
-    def rules_out(self, request: Request, hold: AgentHold | None) -> bool:
-        """Whether free amounts alone show that `request` cannot start behind `hold`."""
+    def rules_out(self, request: Request, holds: tuple[AgentHold, ...]) -> bool:
+        """Whether free amounts alone show that `request` cannot start behind `holds`."""
         failure = self._state.stuck.get(request)
-        is_as_before = failure and failure.hold is hold and not self._has_quota
+        is_as_before = failure and failure.holds == holds and not self._has_quota
         if failure and is_as_before and not self._gained_room_for(request.shape):
             self.stuck[request] = failure
             return True

@@ -11,6 +11,7 @@ from offerd.core.placement.candidates import Pick
 from offerd.core.placement.placer import Placer, Search, try_gang
 from offerd.core.placement.query import Query
 from offerd.core.rounds.dead_ends import DeadEnds
+from offerd.core.rounds.holdable import Holdable
 from offerd.core.rounds.holding import hold_for
 from offerd.core.state import State
 
@@ -25,7 +26,9 @@ class DeclaredOffers:
         self.next_overdue_ms: int | None = None
         self._state = state
         self._gained = gained
+        self._holdable = Holdable(state.agents)
         self._impossible: set[Hashable] = set()
+        self._holding: set[Request] = set()
         self._merged: dict[tuple[Request, Agent], Offer] = {}
         self._grants: dict[tuple[Seat, bool], Iterator[bool]] = {}
 
@@ -41,18 +44,18 @@ class DeclaredOffers:
         for request in seat.waiting:
             ask = None
             while request.unplaced > 0:
-                hold = placer.holds.agents
-                if hold and hold.request is request:
+                holds = placer.holds
+                if request in self._holding:
                     break  # It has failed in this pass, and its own hold must not count against it.
                 if only_if_owed and not state.quota.is_owed(seat.role, request.shape.counts):
                     break
-                is_ruled_out = self.dead_ends.rules_out(request, hold)
+                is_ruled_out = self.dead_ends.rules_out(request, holds.agents)
                 if is_ruled_out and not self._is_due_a_hold(request):
                     break
                 query, search = placer.query(ask := ask or Ask.of(seat, request))
                 if is_ruled_out or not (picks := self._pick(query, request, search)):
                     if self._is_due_a_hold(request):
-                        self._hold(query, search)
+                        self._hold(request, query, search)
                     break
                 self._offer(seat, request, picks)
                 yield True
@@ -89,18 +92,22 @@ class DeclaredOffers:
     def _is_due_a_hold(self, request: Request) -> bool:
         """If it is too early for one, this notes when to look again."""
         state = self._state
-        if self.placer.holds.agents and not state.quota.roles.has_quota:
+        holds = self.placer.holds
+        if self._holdable.rows(request, holds) is None and not state.quota.roles.has_quota:
             return False  # There is nothing more to hold.
         overdue_ms = request.waiting_since_ms + state.settings.patience_ms
         if overdue_ms > state.now_ms:
             self.next_overdue_ms = min(overdue_ms, self.next_overdue_ms or overdue_ms)
         return overdue_ms <= state.now_ms
 
-    def _hold(self, query: Query, search: Search) -> None:
-        kind = search, query.role, query.ask.at_once
-        if not query.limit_hold and kind not in self._impossible:
-            holds = hold_for(self._state, query.ask, self.placer.holds, self._gained)
-            if holds is None:
-                self._impossible.add(kind)
-            else:
-                self.placer.holds = holds
+    def _hold(self, request: Request, query: Query, search: Search) -> None:
+        kind, ahead = (search, query.role, query.ask.at_once), self.placer.holds
+        if kind in self._impossible or ahead.on_limit(query.role, request.shape.counts):
+            return
+        rows = self._holdable.rows(request, ahead)
+        holds = hold_for(self._state, query.ask, ahead, rows, self._gained)
+        if holds is None:
+            self._impossible.add(kind)
+        elif holds is not ahead:
+            self.placer.holds = holds
+            self._holding.add(request)

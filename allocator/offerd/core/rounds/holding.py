@@ -8,6 +8,7 @@ from operator import attrgetter
 
 import numpy as np
 
+from offerd.core.books.attributes import Mask
 from offerd.core.books.holds import AgentHold, Holds, LimitHold
 from offerd.core.books.openings import UNKNOWN_MS, Place
 from offerd.core.books.parties import Agent
@@ -16,42 +17,52 @@ from offerd.core.placement.ask import Ask
 from offerd.core.placement.predicates import eligible
 from offerd.core.placement.query import Query
 from offerd.core.placement.scores import RowIndexes
-from offerd.core.rounds.survey import places_in, survey
+from offerd.core.rounds.survey import limit_ready_ms, places_in, survey
 from offerd.core.state import State
 
 _FIRST_SHORTLIST = 128
 _STALLED = 4  # A hold may widen when the request's wait has grown this many times under it.
 
 
-def hold_for(state: State, ask: Ask, holds: Holds, gained: Collection[Agent]) -> Holds | None:
-    """Return `holds` with what this ask needs added, or None if it could never start."""
-    assert ask.seat
-    assert ask.request
+def hold_for(
+    state: State, ask: Ask, holds: Holds, holdable: Mask | None, gained: Collection[Agent]
+) -> Holds | None:
+    """Return `holds` with what this ask needs added, or None if it could never start there."""
     quota, needs = state.quota, ask.needs_at_once
-    full = [
-        (role, name)
+    spare = {
+        (role, name): limit - quota.held(role, name) - needs[name]
         for role, name, limit in quota.limits(ask.role)
-        if name in needs and needs[name] > limit - quota.held(role, name)
-    ]
-    if holds.agents and not full:
+        if name in needs
+    }
+    # Agents would lie idle for nothing while the role is at its limit.
+    full = [key for key, milli in spare.items() if milli < 0]
+    is_kept = any(milli < holds.kept_under(*key) for key, milli in spare.items())
+    rows = state.agents.in_service if full else None if is_kept else holdable
+    if rows is None:
         return holds
     if not quota.could_ever_have(ask.role, needs):
         return None
-    if not (planned := _plan(Query(state, ask), gained)):
+    if not (planned := _plan(Query(state, ask), rows, gained)):
         return None
-    if full:  # Agents would lie idle for nothing while the role is at its limit.
-        kept = {key: LimitHold(ask.seat, ask.request, *key) for key in full}
-        return replace(holds, limits={**kept, **holds.limits})
-    return replace(holds, agents=planned)
+    if not full:
+        return replace(holds, agents=(*holds.agents, planned))
+    ready_ms = _if_known(max(limit_ready_ms(state, *key, needs) for key in full))
+    kept = {key: LimitHold(planned.seat, planned.request, ready_ms, *key) for key in full}
+    return replace(holds, limits={**kept, **holds.limits})
 
 
-def _plan(query: Query, gained: Collection[Agent]) -> AgentHold | None:
-    ask, last = query.ask, query.state.holds.agents
+def _if_known(ready_ms: int) -> int | None:
+    return ready_ms if ready_ms < UNKNOWN_MS else None
+
+
+def _plan(query: Query, holdable: Mask, gained: Collection[Agent]) -> AgentHold | None:
+    ask, before = query.ask, query.state.holds
     assert ask.seat
     assert ask.request
-    earlier = last if last and last.request is ask.request else None
+    earlier = before.made_for(ask.request)
+    last = earlier or next(iter(before.agents), None)
     held = earlier.tasks if earlier else {}
-    for agents in _shortlists(query, earlier, gained):
+    for agents in _shortlists(query, holdable, earlier, gained):
         openings = survey(query, agents, last.openings if last else {})
         places = places_in(openings, held, ask.at_once)
         if chosen := _choose(query, places):
@@ -69,7 +80,7 @@ def _plan(query: Query, gained: Collection[Agent]) -> AgentHold | None:
     for name, milli in query.pooled.items():
         for agent, count in tasks.items():
             pools[agent.pools[name]] += count * milli
-    known_ms = ready_ms if ready_ms < UNKNOWN_MS else None
+    known_ms = _if_known(ready_ms)
     if earlier and known_ms is None:
         tasks |= _fallbacks(query, earlier, places)
     is_same = earlier and tasks.items() == held.items()
@@ -78,15 +89,15 @@ def _plan(query: Query, gained: Collection[Agent]) -> AgentHold | None:
         return earlier  # Whatever was stuck behind it can tell so at a glance.
     since_ms = earlier.since_ms if earlier and is_same else query.state.now_ms
     each, total = query.shape.counts, ask.needs_at_once
-    return AgentHold(ask.seat, ask.request, each, tasks, pools, known_ms, total, since_ms, openings)
+    return AgentHold(ask.seat, ask.request, known_ms, each, tasks, pools, total, since_ms, openings)
 
 
 def _shortlists(
-    query: Query, earlier: AgentHold | None, gained: Collection[Agent]
+    query: Query, holdable: Mask, earlier: AgentHold | None, gained: Collection[Agent]
 ) -> Iterator[Iterable[Agent]]:
     """Ever more agents to plan with, until they are all that could take a task."""
     held = earlier.tasks if earlier else {}
-    at, rows = query.state.agents.at, _nearest_first(query, held)
+    at, rows = query.state.agents.at, _nearest_first(query, holdable, held)
     size = max(_FIRST_SHORTLIST, 2 * query.ask.at_once)
     if earlier and earlier.ready_ms is None and not _has_stalled(query, earlier):
         # It keeps what it has, and only an agent that has gained can have come any nearer.
@@ -120,9 +131,9 @@ def _by_agent(query: Query, places: Iterable[Place]) -> Counter[Agent]:
     return Counter(map(query.state.agents.at, map(attrgetter("slot"), places)))
 
 
-def _nearest_first(query: Query, held: Iterable[Agent]) -> RowIndexes:
+def _nearest_first(query: Query, holdable: Mask, held: Iterable[Agent]) -> RowIndexes:
     """The rows that could take a task if they were empty."""
-    table, possible = query.state.agents, eligible(query)
+    table, possible = query.state.agents, eligible(query) & holdable
     shortfall = np.zeros(len(table.rows))
     for name, need in query.shape.counts.items():
         possible &= table.total.of(name) - table.withheld.of(name) >= need

@@ -1,11 +1,16 @@
-"""Works out when each agent will have room for a request's tasks."""
+"""Works out when each agent, or a role's limit, will have room for a request's tasks."""
 
 from collections.abc import Iterable, Iterator, Mapping
 
 from offerd.core.books.openings import UNKNOWN_MS, Openings, Place
 from offerd.core.books.parties import Agent
+from offerd.core.books.records import Task
+from offerd.core.names import is_within
 from offerd.core.placement.query import Query
 from offerd.core.resources import Quantities, Resources
+from offerd.core.state import State
+
+_PORT_TAKEN = 2.0  # Further than a full agent: what listens on a known port seldom ends.
 
 
 def survey(
@@ -36,12 +41,34 @@ def places_in(
     return sorted(places)
 
 
+def limit_ready_ms(state: State, role: str, name: str, needs: Quantities) -> int:
+    """When the tasks of `role`'s subtree will have left this much under its limit."""
+    if not state.time_limits:
+        return UNKNOWN_MS
+    tasks = (
+        task
+        for framework in state.frameworks.values()
+        if any(is_within(each, role) for each in framework.seats)
+        for task in framework.tasks.values()
+        if task.ended_ms is None and not task.revocable and is_within(task.role, role)
+    )
+    may_stay = state.quota.roles.policy(role).limit[name] - needs[name]
+    for task in sorted(tasks, key=_ends_ms, reverse=True):
+        may_stay -= task.resources.counts.get(name, 0)
+        if may_stay < 0:
+            return _ends_ms(task)
+    return state.now_ms  # Only offers are in the way.
+
+
+def _ends_ms(task: Task) -> int:
+    return task.deadline_ms or UNKNOWN_MS
+
+
 def _openings(query: Query, agent: Agent) -> Iterator[tuple[Place, Place]]:
     """Play the agent's tasks out by their time limits, and yield each place as it opens."""
-    needs = query.shape.counts
-    if query.shape.discrete and not agent.info.resources.contains(
-        Resources({}, query.shape.discrete)
-    ):
+    needs, tasks = query.shape.counts, agent.firm_tasks
+    named = Resources({}, query.shape.discrete) if query.shape.discrete else None
+    if named and not agent.info.resources.contains(named):
         return
     room = dict.fromkeys(needs, 0)
     for resources in (agent.free, *(offer.resources for offer in agent.firm_offers)):
@@ -49,17 +76,24 @@ def _openings(query: Query, agent: Agent) -> Iterator[tuple[Place, Place]]:
     for name in needs.keys() & agent.withheld.keys():
         room[name] -= agent.withheld[name]
     now = dict(room)
-    endings = sorted(agent.firm_tasks, key=lambda task: -(task.deadline_ms or UNKNOWN_MS))
+    endings = sorted(tasks, key=_ends_ms, reverse=True)
     ready_ms, oldest_ms = 0, UNKNOWN_MS
-    for count in range(1, 2 if query.shape.discrete else query.ask.at_once + 1):
-        shortfall = 0.0
+    holders = [task for task in tasks if named.without(task.resources) != named] if named else []
+    if holders:  # No other task's end frees the very ports that are named.
+        ready_ms = max(map(_ends_ms, holders))
+        oldest_ms = min(task.launched_ms for task in holders)
+        for task in holders:
+            endings.remove(task)
+            _add_usable(room, task.resources, query, agent)
+    for count in range(1, 2 if named else query.ask.at_once + 1):
+        shortfall = _PORT_TAKEN if holders else 0.0
         for name, need in needs.items():
             shortfall = max(shortfall, count - now[name] / need)
             while room[name] < count * need:
                 if not endings:
                     return
                 task = endings.pop()
-                ready_ms = max(ready_ms, task.deadline_ms or UNKNOWN_MS)
+                ready_ms = max(ready_ms, _ends_ms(task))
                 oldest_ms = min(oldest_ms, task.launched_ms)
                 _add_usable(room, task.resources, query, agent)
         rest = shortfall, agent.slot, oldest_ms

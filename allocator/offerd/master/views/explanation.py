@@ -13,11 +13,16 @@ from offerd.core.placement.explain import explain
 from offerd.core.resources import Resources
 from offerd.core.rules import Rules
 from offerd.core.state import State
+from offerd.core.status import TaskState
 from offerd.errors import Invalid
 from offerd.master.lookup import Subject, Unplaced
 from offerd.v1 import operator_pb2
 
 _BEYOND_LIMIT = "it is beyond its role's limit, so it borrows: "
+_AWAITS_GPU = (
+    "is staging, and stays so until its agent has a device for it: a process outside offerd may "
+    "be using one, or tasks with fractions may have left none with enough room"
+)
 _NOT_WAITING = "nothing is waiting; of one more such task, "
 
 
@@ -36,6 +41,8 @@ def explain_subject(state: State, subject: Subject) -> operator_pb2.ExplainRespo
             agent, doing = state.agents.by_id.get(subject.agent_id), f"is {subject.status.state}"
             if agent and subject in agent.deferred:
                 doing = f"starts once {agent.evicting} evicted tasks have left {agent.info.name}"
+            elif subject.status.state is TaskState.STAGING and "gpus" in shape.counts:
+                doing = _AWAITS_GPU
             ask = Ask(shape, subject.role, rules=Rules(revocable=subject.revocable))
             return explain_ask(state, ask, preface=f"the task {doing}; of one more like it, ")
         case Framework():

@@ -19,8 +19,7 @@ _FIELDS = (*_INHERITABLE, "guarantee", "children", *(f"children.{each}" for each
 
 
 def list_roles(state: State, given_to_users: Iterable[str] = ()) -> list[Role]:
-    in_use = (role for framework in state.frameworks.values() for role in framework.seats)
-    named = {*in_use, *given_to_users, *state.quota.roles.declared, *_reservations(state)}
+    named = {*_in_use(state), *given_to_users, *state.quota.roles.declared, *_reservations(state)}
     roles = {each for role in named for each in lineage(role)}
     return describe_roles(state, sorted(roles, key=lambda role: role.split("/")))
 
@@ -42,6 +41,10 @@ def describe_roles(state: State, names: Iterable[str]) -> list[Role]:
         )
         rows.append(row)
     return rows
+
+
+def _in_use(state: State) -> set[str]:
+    return {role for framework in state.frameworks.values() for role in framework.seats}
 
 
 def _reservations(state: State) -> Mapping[str, Quantities]:
@@ -119,7 +122,7 @@ def _as_text(given: Mapping[str, float]) -> str:
 
 def warnings(state: State, role: RoleSettings) -> list[str]:
     """A cluster may yet grow, so none of these refuses a change."""
-    table, found = state.agents, []
+    table, found = state.agents, _possible_typos(state, role.name)
     has = Counter({name: column.sum().item() for name, column in table.total.items()})
     has.update(table.pools.totals)
     for name in sorted({*role.guarantee, *role.limit, *role.children.limit}):
@@ -134,3 +137,31 @@ def warnings(state: State, role: RoleSettings) -> list[str]:
         if (held := state.quota.held(role.name, name)) > role.limit.get(name, held):
             found.append(f"the role holds {describe(name, held)}; its running tasks will run on")
     return found
+
+
+def _possible_typos(state: State, role: str) -> list[str]:
+    """Any name makes a role, so a slip would leave the role that was meant unchanged."""
+    declared = state.quota.roles.declared
+    if role not in declared:
+        return []
+    others = {*_in_use(state), *_reservations(state), *declared.keys() - {role}}
+    known = {each for other in others for each in lineage(other)}
+    return [
+        f"nothing uses role {new!r} yet; did you mean {meant!r}?"
+        for new in lineage(role)
+        if new not in known
+        for meant in sorted(known)
+        if _is_one_typo_away(new, meant)
+    ][:1]
+
+
+def _is_one_typo_away(typed: str, meant: str) -> bool:
+    """By one letter that is wrong, missing, extra or swapped. Numbered names are no slips."""
+    ours, theirs = typed, meant
+    while ours and theirs and ours[0] == theirs[0]:
+        ours, theirs = ours[1:], theirs[1:]
+    while ours and theirs and ours[-1] == theirs[-1]:
+        ours, theirs = ours[:-1], theirs[:-1]
+    is_swap = len(ours) == 2 and ours == theirs[::-1]
+    is_slip = is_swap or max(len(ours), len(theirs)) == 1
+    return is_slip and not (ours + theirs).isdigit() and min(len(typed), len(meant)) > 1

@@ -7,9 +7,9 @@ import numpy as np
 from offerd.core.books.parties import Agent
 from offerd.core.books.table import Counts
 from offerd.core.constraints import HOST, Constraint
+from offerd.core.placement.attribute_hints import as_sentence, unmet_everywhere
 from offerd.core.placement.predicates.base import Predicate, any_number, least, only
 from offerd.core.placement.query import Query
-from offerd.errors import suggest
 
 
 class Connected(Predicate):
@@ -61,16 +61,9 @@ class MeetsConstraints(Predicate):
         return f"has {has}, and the task needs {unmet}"
 
     def advice(self, query: Query, agents: Sequence[Agent]) -> str:
-        unmet, table = self._unmet(query, agents[0]), query.state.agents
-        if (table.attributes.meeting(unmet) & table.flags.of("present")).any():
-            return f"Relax {unmet}, or make it a preference."
-        values = sorted(filter(None, table.attributes.grouping(unmet.attribute).values))
-        if not values:
-            known = {HOST, *(name for agent in table for name in agent.info.attributes)}
-            hint = suggest(unmet.attribute, known) or "."
-            return f"No agent has the attribute {unmet.attribute}{hint}"
-        listed = ", ".join(values[:8]) + (", ..." if len(values) > 8 else "")
-        return f"No agent meets {unmet}: the values of {unmet.attribute} are {listed}."
+        unmet = self._unmet(query, agents[0])
+        nowhere = as_sentence(unmet_everywhere(query.state.agents, unmet))
+        return nowhere or f"Relax {unmet}, or make it a preference."
 
     def _groups(self, query: Query) -> Sequence[Sequence[Constraint]]:
         if query.rules.require:

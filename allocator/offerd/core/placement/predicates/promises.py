@@ -1,17 +1,17 @@
 """Is the room promised to someone else?"""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from offerd.core.books.holds import AgentHold, LimitHold
+from offerd.core.books.holds import Hold
 from offerd.core.books.parties import Agent
 from offerd.core.books.table import Counts
 from offerd.core.durations import format_duration
+from offerd.core.names import is_within
 from offerd.core.placement.predicates.base import ANY_NUMBER, Predicate, any_number, least
 from offerd.core.placement.query import Query
-from offerd.core.policy.quota import kept_under
-from offerd.core.resources import describe
+from offerd.core.resources import Resources, describe
 
 _MOST_NAMED = 3
 
@@ -40,7 +40,7 @@ def _binding_limit(query: Query, name: str) -> tuple[str, int, int] | None:
     quota = query.state.quota
     for role, limited, limit in quota.limits(query.role):
         consumed = quota.held(role, name) + quota.idle_reserved(role, name)
-        left = limit - consumed - kept_under(query.hold, role, name)
+        left = limit - consumed - query.binding.kept_under(role, name)
         if limited == name and max(left, 0) == query.allowance.unreserved[name]:
             return role, limit, consumed
     return None
@@ -49,11 +49,11 @@ def _binding_limit(query: Query, name: str) -> tuple[str, int, int] | None:
 def binding_quota(query: Query, name: str) -> str:
     quota = query.state.quota
     need = describe(name, query.ask.shape.counts[name])
+    needing = [hold for hold in query.binding.agents if name in hold.total]
     if binding := _binding_limit(query, name):
         role, limit, consumed = binding
-        kept = ""
-        if query.hold and (milli := kept_under(query.hold, role, name)):
-            kept = f"; {describe(name, milli)} are kept for {_holder(query, query.hold)}"
+        within = (hold for hold in needing if is_within(hold.seat.role, role))
+        kept = _kept_for(query, within, name, query.binding.kept_under(role, name))
         return (
             f"role {role} has a limit of {describe(name, limit)} and holds "
             f"{describe(name, consumed)}, and each task needs {need}{kept}"
@@ -63,7 +63,13 @@ def binding_quota(query: Query, name: str) -> str:
     return (
         f"{describe(name, quota.available(name))} free in the cluster, and "
         f"{describe(name, quota.claimed[name])} kept for the guarantee of {named}"
+        f"{_kept_for(query, needing, name, quota.kept_for_holds(query.binding, name)[1])}"
     )
+
+
+def _kept_for(query: Query, holds: Iterable[Hold], name: str, milli: int) -> str:
+    holders = " and ".join(_holder(query, hold) for hold in holds)
+    return f"; a further {describe(name, milli)} kept for {holders}" if milli else ""
 
 
 def quota_advice(query: Query, name: str) -> str:
@@ -82,12 +88,12 @@ class NotHeld(Predicate):
     def count(self, query: Query) -> Counts | None:
         if query.limit_hold:
             return any_number(query) * 0
-        if query.hold is None:
+        if not query.binding.agents:
             return None
         table, counts = query.state.agents, any_number(query)
-        for agent in query.hold.tasks:
+        for agent in (agent for hold in query.binding.agents for agent in hold.tasks):
             counts[agent.slot] = _beside_hold(query, agent) if agent.free else 0
-        for pool in query.hold.pools:
+        for pool in (pool for hold in query.binding.agents for pool in hold.pools):
             if need := query.pooled.get(pool.resource):
                 behind = table.pool_index.of(pool.resource) == pool.index
                 counts[behind] = np.minimum(counts[behind], query.pool_left(pool) // need)
@@ -96,19 +102,28 @@ class NotHeld(Predicate):
     def why(self, query: Query, agent: Agent) -> str:
         if hold := query.limit_hold:
             return f"the room under role {hold.role}'s limit is held for {_holder(query, hold)}"
-        assert query.hold
-        return f"held for {_holder(query, query.hold)}"
+        return f"held for {_holder(query, _in_the_way(query, agent))}"
 
     def advice(self, query: Query, agents: Sequence[Agent]) -> str:
-        hold = None if query.limit_hold else query.hold
-        if hold and (seconds := ((hold.ready_ms or 0) - query.state.now_ms) // 1000) > 0:
+        ready_ms = max(_in_the_way(query, agent).ready_ms or 0 for agent in agents)
+        if (seconds := (ready_ms - query.state.now_ms) // 1000) > 0:
             limit = format_duration(seconds * 1000)
             return f"Set a time limit under {limit}, and the task may use the held room meanwhile."
         return "Wait for the larger task to start."
 
 
+def _in_the_way(query: Query, agent: Agent) -> Hold:
+    pools = (agent.pools[name] for name in query.pooled)
+    short = (pool for pool in pools if query.pool_left(pool) < query.pooled[pool.resource])
+    holds = query.limit_hold, *map(query.binding.on_pool, short), query.binding.on(agent)
+    return next(filter(None, holds))
+
+
 def _beside_hold(query: Query, agent: Agent) -> int:
-    free, fits = query.unheld(agent).counts, ANY_NUMBER
+    unheld = query.unheld(agent)
+    if query.shape.discrete and not unheld.contains(Resources({}, query.shape.discrete)):
+        return 0
+    free, fits = unheld.counts, ANY_NUMBER
     for name, need in query.shape.counts.items():
         room = free.get(name, 0)
         if name in agent.withheld:
@@ -117,7 +132,7 @@ def _beside_hold(query: Query, agent: Agent) -> int:
     return fits
 
 
-def _holder(query: Query, hold: AgentHold | LimitHold) -> str:
+def _holder(query: Query, hold: Hold) -> str:
     request, framework = hold.request, hold.seat.framework.info
     whose = f"job {request.name}" if framework.runs_jobs else framework.name
     size = f"{request.rules.gang} x " if request.rules.gang else ""

@@ -9,7 +9,6 @@ from offerd.core.books.table import Columns, Counts
 from offerd.core.placement.predicates.base import Predicate, least, times
 from offerd.core.placement.query import Query
 from offerd.core.resources import MILLI, Quantities, Resources, describe
-from offerd.errors import suggest
 
 
 class EnoughResources(Predicate):
@@ -31,18 +30,8 @@ class EnoughResources(Predicate):
 
     def advice(self, query: Query, agents: Sequence[Agent]) -> str:
         table, needs = query.state.agents, _all_but_ports(query)
-        if times(table.total, needs).any():
-            busy = any(not _short(table.total, needs, agent) for agent in agents)
-            return "Wait for running tasks to end, or ask for less." if busy else ""
-        largest = {name: table.total.of(name).max().item() for name in needs}
-        beyond = [name for name, milli in needs.items() if milli > largest[name]]
-        if not beyond:
-            return "No one agent has all of this at once: ask for less, or add an agent that does."
-        if not largest[beyond[0]]:
-            known = [*(name for name in table.total if name not in needs), *table.pools.resources]
-            return f"No agent or pool has any {beyond[0]}{suggest(beyond[0], known) or '.'}"
-        most = " and ".join(describe(name, largest[name]) for name in beyond)
-        return f"No agent has more than {most}: ask for less, or add a larger agent."
+        busy = any(not _short(table.total, needs, agent) for agent in agents)
+        return "Wait for running tasks to end, or ask for less." if busy else ""
 
 
 class PortsFree(Predicate):
@@ -63,8 +52,8 @@ class PortsFree(Predicate):
     def why(self, query: Query, agent: Agent) -> str:
         if taken := Resources({}, query.shape.discrete).without(agent.free):
             return f"{taken} is not free"
-        free = query.state.agents.unused.of("ports")[agent.slot] // MILLI
-        return f"{free} ports free, and the task needs {query.shape.counts['ports'] // MILLI}"
+        free = describe("ports", query.state.agents.unused.of("ports")[agent.slot].item())
+        return f"{free} free, and the task needs {query.shape.counts['ports'] // MILLI}"
 
     def advice(self, query: Query, agents: Sequence[Agent]) -> str:
         if query.shape.discrete:
@@ -137,7 +126,14 @@ class PoolHasEnough(Predicate):
         raise AssertionError("only a rejected agent has a reason")
 
     def advice(self, query: Query, agents: Sequence[Agent]) -> str:
+        if not any(_pools_could_serve(query, agent) for agent in agents):
+            return "Enlarge the pools, or have them serve more agents."
         return f"Wait for tasks that hold {' or '.join(query.pooled)} to end, or enlarge the pool."
+
+
+def _pools_could_serve(query: Query, agent: Agent) -> bool:
+    pools = agent.pools
+    return all(name in pools and pools[name].size >= need for name, need in query.pooled.items())
 
 
 def _all_but_ports(query: Query) -> Quantities:
@@ -150,4 +146,4 @@ def _short(columns: Columns, needs: Quantities, agent: Agent) -> str:
 
 
 def _bare(name: str, milli: int) -> str:
-    return describe(name, milli).removesuffix(f" {name}")
+    return describe(name, milli).rpartition(" ")[0]

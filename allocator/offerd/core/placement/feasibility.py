@@ -1,0 +1,139 @@
+"""Would an ask fit if nothing else were running? If not, waiting cannot help it."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from offerd.core.books.attributes import Mask
+from offerd.core.books.table import AgentTable, Counts
+from offerd.core.names import is_within
+from offerd.core.placement.ask import Ask
+from offerd.core.placement.attribute_hints import unmet_everywhere
+from offerd.core.resources import Resources, describe, split_key
+from offerd.core.state import State
+from offerd.errors import suggest
+
+
+def never_fits(state: State, ask: Ask) -> str:
+    """Why the ask would not fit even on an empty cluster, and the remedy. Empty if it would.
+
+    Every registered agent counts, though it be drained or away.
+    """
+    table = state.agents
+    if not table:
+        return "no agent is registered"
+    counts = room_when_empty(table, ask)
+    reasons = _too_few(table, ask, counts) if counts.any() else _no_agent(table, ask)
+    return next(reasons, "") or _beyond_quota(state, ask)
+
+
+def fits_once_tasks_end(state: State, ask: Ask) -> bool:
+    """Whether the agents in service have the room, under the load that they are under now."""
+    table = state.agents
+    counts = room_when_empty(table, ask) * table.in_service
+    for name, need in table.split_pooled(ask.shape)[0].counts.items():
+        counts = np.minimum(counts, (table.total.of(name) - table.withheld.of(name)) // need)
+    return bool(counts.any()) and not any(_too_few(table, ask, counts))
+
+
+def room_when_empty(table: AgentTable, ask: Ask) -> Counts:
+    """How many tasks each row could take with nothing else on it, and its pools unused."""
+    shape, pooled = table.split_pooled(ask.shape)
+    counts: Counts = np.where(_meeting(table, ask), ask.at_once, 0)
+    for name, need in shape.counts.items():
+        room = _usable(table, ask, name) // need
+        # What is booked may be lent again, so only an agent's size bounds a loan.
+        counts = counts * (room > 0) if ask.borrows else np.minimum(counts, room)
+    sizes = np.array([0, *(pool.size for pool in table.pools.all)])
+    for name, need in pooled.items():
+        counts = np.minimum(counts, sizes[table.pool_index.of(name)] // need)
+    if named := Resources({}, shape.discrete):
+        has = [bool(row and row.info.resources.contains(named)) for row in table.rows]
+        counts = np.minimum(counts, has)
+    return counts
+
+
+def _meeting(table: AgentTable, ask: Ask) -> Mask:
+    mask: Mask = table.attributes.meeting_all(ask.rules.require) & table.flags.of("present")
+    return mask
+
+
+def _usable(table: AgentTable, ask: Ask, name: str) -> Counts:
+    """Each row's total, less what is reserved for other roles."""
+    usable: Counts = table.total.of(name)
+    for key, reserved in () if ask.borrows else table.total_reserved.items():
+        if split_key(key)[0] == name and not is_within(ask.role, split_key(key)[1]):
+            usable = usable - reserved
+    return usable
+
+
+def _no_agent(table: AgentTable, ask: Ask) -> Iterator[str]:
+    """Why not even one task would fit. The first reason is the most telling."""
+    shape, pooled = table.split_pooled(ask.shape)
+    yield from filter(None, (unmet_everywhere(table, each) for each in ask.rules.require))
+    if not (meeting := _meeting(table, ask)).any():
+        yield "no one agent meets all of the constraints: relax one, or make it a preference"
+    agent = "agent that meets the constraints" if ask.rules.require else "agent"
+    for name, need in shape.counts.items():
+        largest = table.total.of(name)[meeting].max().item()
+        if not table.total.of(name).any():
+            known = {*table.total, *table.pools.resources} - shape.counts.keys()
+            yield f"no agent or pool has any {name}{suggest(name, known)}"
+        elif need > largest:
+            most = f"more than {describe(name, largest)}" if largest else f"any {name}"
+            yield f"no {agent} has {most}: ask for less, or add a larger agent"
+        elif need > (most_usable := _usable(table, ask, name)[meeting].max().item()):
+            yield (
+                f"no {agent} has more than {describe(name, most_usable)} that role {ask.role} may "
+                "use: ask for less, or run in a role that holds a reservation"
+            )
+    for name, need in pooled.items():
+        if need > (largest := max(pool.size for pool in table.pools.providing(name))):
+            yield f"no pool has more than {describe(name, largest)}: ask for less, or enlarge one"
+        elif not table.pool_index.of(name)[meeting].any():
+            yield f"no pool of {name} serves any {agent}"
+    named = Resources({}, shape.discrete)
+    if not any(each.info.resources.contains(named) for each in table):
+        yield f"no agent has {named}"
+    yield f"no one {agent} has all of this at once: ask for less, or add an agent that does"
+
+
+def _too_few(table: AgentTable, ask: Ask, counts: Counts) -> Iterator[str]:
+    """Why a whole gang would not fit, where some of its tasks would."""
+    for fits, cause, remedy in _caps(table, ask, counts):
+        if fits < ask.at_once:
+            yield (
+                f"even on an empty cluster {cause} only {fits} of the gang's {ask.at_once} tasks: "
+                f"make the gang smaller, or {remedy}"
+            )
+
+
+def _caps(table: AgentTable, ask: Ask, counts: Counts) -> Iterator[tuple[int, str, str]]:
+    for name, need in table.split_pooled(ask.shape)[1].items():
+        pools, index = table.pools.providing(name), table.pool_index.of(name)
+        fits = sum(pool.size // need for pool in pools if counts[index == pool.index].any())
+        yield fits, f"the pools of {name} have enough for", "enlarge a pool"
+    yield counts.sum().item(), "the agents have room for", "add agents"
+    for attribute, most in ask.rules.max_per:
+        by_value = np.bincount(table.attributes.grouping(attribute).codes, counts)
+        fits = int(np.minimum(by_value, most).sum())
+        yield fits, f"max_per {attribute}={most} allows", f"allow more per {attribute}"
+
+
+def _beyond_quota(state: State, ask: Ask) -> str:
+    quota, needs = state.quota, ask.needs_at_once
+    quota.look_afresh()
+    if ask.borrows or quota.roles.may_borrow(ask.role) or quota.could_ever_have(ask.role, needs):
+        return ""
+    for role, name, limit in quota.limits(ask.role):
+        if needs.get(name, 0) > limit:
+            return (
+                f"it needs {describe(name, needs[name])} at once, and role {role} has a limit of "
+                f"{describe(name, limit)}: ask for less, or raise it with `offerd roles set`"
+            )
+    if not state.agents.in_service.any():
+        return ""  # What guarantees leave cannot be told.
+    return (
+        f"other roles' guarantees and reservations leave role {ask.role} too little: "
+        "ask for less, add agents, or lower those"
+    )
