@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from offerd.sim.engine import Observer
     from offerd.sim.replay import Jobs, Report, Trace
     from offerd.sim.simulate import Outcome, Waiting
+    from offerd.sim.usage.score import Score
     from offerd.sim.workload import Workload
 
 MOST_ROWS = 20
@@ -94,6 +95,62 @@ def swf(
 
     _check_page(page, log)
     _replay(read_swf(log, Settings(), processors), speedup, page, log.name, as_json)
+
+
+@replay.command()
+def usage(
+    directory: Annotated[
+        Path, typer.Argument(metavar="DIR", help="It holds tasks.csv and usage.csv[.gz].")
+    ],
+    agents: Annotated[int, typer.Option(metavar="N", help="How many agents.")],
+    resources: Annotated[
+        str, typer.Option(metavar="R", help="Each agent's, as in 'cpus:32;mem:128G'.")
+    ],
+    seed: Annotated[int, typer.Option(metavar="S", help="For the tasks and their lifetimes.")] = 0,
+    tight: Annotated[
+        bool, typer.Option("--tight", help="Each task asks for its own peak.")
+    ] = False,
+    firm: Annotated[
+        float, typer.Option(metavar="PART", help="Make this part of the tasks firm, as in 0.25.")
+    ] = 0,
+    shift: Annotated[
+        bool | None,
+        typer.Option(help="Add each series shifted by whole days. Default: below 100 series."),
+    ] = None,
+    config: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="A master's settings, to try them out.")
+    ] = None,
+    page: ReportFlag = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Replay measured use through lending and eviction, against packing by requests."""
+    from dataclasses import replace
+
+    from offerd.core.resources import parse_resources
+    from offerd.daemon import tune_garbage_collector
+    from offerd.master.config import load_config
+    from offerd.sim.progress import counter
+    from offerd.sim.traces.usage import read_usage
+    from offerd.sim.usage.cluster import Cluster
+    from offerd.sim.usage.score import by_requests, prepare, score
+
+    if not 0 <= firm <= 1:
+        raise Invalid(f"--firm must be from 0 to 1, as in 0.25, not {firm:g}")
+    _check_page(page, *directory.glob("*.csv*"), *filter(None, [config]))
+    settings, each = load_config(config, {}), parse_resources(resources)
+    tune_garbage_collector()
+    plain, notes = prepare(read_usage(directory), agents, each, settings, tight=tight, shift=shift)
+    experiment = replace(plain, seed=seed, firm_fraction=firm)
+    with counter("Steps", 2 * len(experiment.tasks.used)) as advance:
+        baseline = Cluster(by_requests(experiment)).run(advance)
+        course = Cluster(experiment).run(advance)
+    result = score(course, baseline, notes)
+    if page:
+        from offerd.sim.report.usage import render_usage_page
+
+        with _writing(page):
+            page.write_text(render_usage_page(directory.resolve().name, course, result), "utf-8")
+    (print_json if as_json else _print_score)(result)
 
 
 def _replay(trace: Trace, speedup: float, page: Path | None, name: str, as_json: bool) -> None:
@@ -217,6 +274,16 @@ def _print_report(report: Report) -> None:
     skipped = [f"Skipped {cause}: {rows:,}" for cause, rows in report.skipped_because.items()]
     if remarks := [*skipped, *report.notes]:
         typer.echo("\n" + "\n".join(remarks))
+
+
+def _print_score(score: Score) -> None:
+    typer.echo("\n".join(score.sentences))
+    _print_rows(
+        [
+            {"RESOURCE": name, "MEAN BOOKED": f"{part:.0%}", "MEAN USED": f"{score.used[name]:.0%}"}
+            for name, part in score.booked.items()
+        ]
+    )
 
 
 def _jobs_row(name: str, jobs: Jobs, peak_share: float) -> Row:

@@ -26,13 +26,20 @@ class _StartCounter:
 
 @contextmanager
 def progress_bar(tasks: int | None) -> Iterator[Observer]:
-    """Count tasks as they start. With no total, it shows only on a terminal and while it runs."""
+    """Count tasks as they start."""
+    with counter("Tasks started", tasks) as advance:
+        yield _StartCounter(advance)
+
+
+@contextmanager
+def counter(label: str, total: int | None) -> Iterator[Callable[[int], None]]:
+    """With no total, it shows only on a terminal and while it runs."""
     console = Console(stderr=True)
     with Progress(
-        *("Tasks started", BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()),
+        *(label, BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()),
         console=console,
         refresh_per_second=4,
-        transient=tasks is None,
-        disable=tasks is None and not console.is_interactive,
+        transient=total is None,
+        disable=total is None and not console.is_interactive,
     ) as progress:
-        yield _StartCounter(partial(progress.advance, progress.add_task("", total=tasks)))
+        yield partial(progress.advance, progress.add_task("", total=total))

@@ -28,6 +28,7 @@ class Lender:
         self._settings = settings
         self._table = table
         self._outdated: dict[Agent, None] = {}
+        self._outlooks: defaultdict[Agent, dict[str, Outlook | None]] = defaultdict(dict)
         self._headroom = {
             name: HeadroomTable(budget.threshold, budget.risk)
             for name, budget in self.budgets.items()
@@ -36,16 +37,18 @@ class Lender:
     def notice(self, agent: Agent) -> None:
         """Call when a report, or the end of a task, may have changed the agent's credit."""
         self._outdated[agent] = None
+        self._outlooks.pop(agent, None)
 
     def forget(self, agent: Agent) -> None:
         self._outdated.pop(agent, None)
+        self._outlooks.pop(agent, None)
 
     def catch_up(self) -> None:
         for agent in list(self._outdated):
             self.review(agent)
 
     def review(self, agent: Agent) -> None:
-        self.forget(agent)
+        self._outdated.pop(agent, None)
         credit, totals = self._table.credit, agent.info.resources.quantities
         for name in GATED:
             total, seen = totals.get(name, 0), self.outlook(agent, name)
@@ -55,8 +58,11 @@ class Lender:
         self._table.flags["evicted"][agent.slot] = bool(agent.evicted_ms) and since_ms < _SHUNNED_MS
 
     def outlook(self, agent: Agent, name: str) -> Outlook | None:
-        gate = self._settings.gate
-        return None if gate.mode == "off" else outlook(agent, name, gate.warm_up_ms)
+        """It is kept until the next `notice`, since new bookings do not change it."""
+        gate, known = self._settings.gate, self._outlooks[agent]
+        if name not in known:
+            known[name] = None if gate.mode == "off" else outlook(agent, name, gate.warm_up_ms)
+        return known[name]
 
     def lendable(self, agent: Agent, name: str) -> int:
         """It is negative where more is lent than would be lent now."""

@@ -36,16 +36,22 @@ def outlook(agent: Agent, name: str, warm_up_ms: int) -> Outlook | None:
     base = mean = max(history.mean, history.latest)
     protected = peak = max(history.peak, mean)
     slack, counted = 0.0, {}
-    for launch_id, used in history.by_task.items():
+    warm_if_launched_ms = measurement.received_ms - warm_up_ms
+    for launch_id, used in history.by_task.items():  # It is hot, so it calls no `min` or `max`.
         task = agent.tasks.get(launch_id)
         if task is None:  # It has ended since.
             base, protected = base - used, protected - used
             continue
         asked = task.resources.quantities.get(name, 0) * per_milli
-        is_warm = measurement.received_ms - task.launched_ms >= warm_up_ms
-        counted[launch_id] = used if is_warm else max(used, asked)
-        base += counted[launch_id] - used - asked
-        slack += max(asked - counted[launch_id], 0)
-        protected -= min(used, asked) if task.revocable else 0
+        covered = used if used < asked else asked
+        if task.launched_ms <= warm_if_launched_ms:
+            counted[launch_id] = used
+            base -= asked
+            slack += asked - covered
+        else:  # The larger of its use and its request counts.
+            counted[launch_id] = used + asked - covered
+            base -= covered
+        if task.revocable:
+            protected -= covered
     sigma = min(history.deviation / capacity, 1.0)
     return Outlook(capacity, sigma, per_milli, base, peak - mean, slack, protected, counted)

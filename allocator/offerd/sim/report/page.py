@@ -1,7 +1,7 @@
 """Lays a run out on one page, which has no script and loads nothing."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import partial
 from html import escape
 from itertools import islice
@@ -39,28 +39,27 @@ def render_page(title: str, timeline: Timeline) -> str:
     waits = dict(sorted(waits.items(), key=lambda item: -item[1].starts))
     bars = dict(islice(waits.items(), _MOST_BARS))
     sections = [
-        _section(
+        section(
             "Shares",
             "Each framework's unweighted dominant share, stacked. They can add up to over 100%.",
             plots.svg(partial(plots.stacked_shares, edges_ms, shares)),
         ),
-        _section(
+        section(
             "Utilization",
             "The part of each resource that tasks had booked.",
             plots.svg(partial(plots.utilization, edges_ms, booked)),
         ),
-        _section(
+        section(
             "Queue",
             "Tasks that had arrived and not started. A gang counts as all its tasks.",
             plots.svg(partial(plots.queue, edges_ms, waiting)),
         ),
-        _section(
+        section(
             "Waits",
             "From arrival to start, for the frameworks with the most starts. A gang is one start.",
             plots.svg(partial(plots.waits, bars), 1.2 + 0.24 * len(bars)) + _table(waits),
         ),
     ]
-    title = escape(title.encode(errors="replace").decode())  # A file's name may not be Unicode.
     summary = (
         f"Agents: {len(ledger.agents):,}. Frameworks: {len(ledger.frameworks):,}, of which "
         f"{len(waits):,} started work. Tasks: "
@@ -68,6 +67,11 @@ def render_page(title: str, timeline: Timeline) -> str:
         f"{ledger.cluster.running:,} running and {timeline.queue.value:,.0f} waiting at the end. "
         f"Each step of a plot is the mean over {_seconds(edges_ms[1])} s."
     )
+    return page(title, summary, sections)
+
+
+def page(title: str, summary: str, sections: Sequence[str]) -> str:
+    title = escape(title.encode(errors="replace").decode())  # A file's name may not be Unicode.
     heading = f"<title>{title}</title><h1>{title}</h1><p>{summary}</p>"
     return "\n".join([_HEAD, heading, *sections, "</html>\n"])
 
@@ -90,7 +94,7 @@ def _waits(waits_ms: Counter[int]) -> Waits:
     return Waits(sum(starts), np.average(times_ms, weights=starts), float(p99_ms), max(waits_ms))
 
 
-def _section(heading: str, caption: str, body: str) -> str:
+def section(heading: str, caption: str, body: str) -> str:
     return f"<h2>{heading}</h2><p>{caption}</p>{body}"
 
 
