@@ -61,6 +61,8 @@ class LoadHistory:
         """
         if sample.seconds <= 0:
             return False
+        if self._ends and (ahead := self._ends[-1] - sample.at) > 0:  # The clock was set back.
+            self._ends = [end - ahead for end in self._ends]
         self._latest.update(sample.tasks)
         self._latest[_OUTSIDE] = sample.outside
         if started := len(self._latest) - len(self._depths):
@@ -75,9 +77,7 @@ class LoadHistory:
         is_full = self._open_seconds[0] + sample.seconds / 2 >= self.bucket_seconds
         if is_full:
             self._close_bucket(sample.at)
-        while len(self._ends) > BUCKETS or (
-            self._ends and self._ends[0] <= sample.at - self.span_seconds
-        ):
+        while self._ends and self._ends[0] <= sample.at - self.span_seconds:
             self._drop_oldest_bucket()
         return is_full
 
