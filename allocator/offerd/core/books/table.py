@@ -1,7 +1,7 @@
 """The agents, with their numbers in NumPy columns so that a predicate takes them all at once."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -44,6 +44,7 @@ class AgentTable:
         self.by_name: dict[str, Agent] = {}
         self.rows: list[Agent | None] = []
         self.attributes = Attributes(self.rows)
+        self.suitable: dict[Hashable, Mask] = {}  # The rows that each kind of request could use.
         self.changes = 0
         self.total = Columns(np.int64)
         self.unused = Columns(np.int64)  # The total, less what tasks have booked.
@@ -98,6 +99,7 @@ class AgentTable:
         agent.info, agent.has_reservations = info, info.resources.has_reservations
         agent.pools = self.pools.behind(agent.attribute)
         self.attributes.forget()
+        self.suitable.clear()
         for name, pool in agent.pools.items():
             self.pool_index[name][agent.slot] = pool.index
         for name, milli in info.resources.counts.items():
@@ -130,6 +132,7 @@ class AgentTable:
         self.rows[agent.slot] = None
         self._spare.append(agent.slot)
         self.attributes.forget()
+        self.suitable.clear()
 
     def set_connected(self, agent: Agent, connected: bool, strays: Iterable[str] = ()) -> None:
         agent.connected, agent.strays = connected, frozenset(strays)

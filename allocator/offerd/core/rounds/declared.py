@@ -26,6 +26,7 @@ class DeclaredOffers:
         self.next_overdue_ms: int | None = None
         self._state = state
         self._gained = gained
+        self._has_quota = state.quota.roles.has_quota
         self._holdable = Holdable(state.agents)
         self._impossible: set[Hashable] = set()
         self._holding: set[Request] = set()
@@ -92,8 +93,7 @@ class DeclaredOffers:
     def _is_due_a_hold(self, request: Request) -> bool:
         """If it is too early for one, this notes when to look again."""
         state = self._state
-        holds = self.placer.holds
-        if self._holdable.rows(request, holds) is None and not state.quota.roles.has_quota:
+        if self._holdable.rows(request, self.placer.holds) is None and not self._has_quota:
             return False  # There is nothing more to hold.
         overdue_ms = request.waiting_since_ms + state.settings.patience_ms
         if overdue_ms > state.now_ms:

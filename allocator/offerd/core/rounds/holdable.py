@@ -17,6 +17,7 @@ from offerd.core.placement.ask import Ask
 from offerd.core.placement.feasibility import room_when_empty
 
 MAX_AGENT_HOLDS = 4
+_MOST_KINDS_KEPT = 1024
 
 
 class Holdable:
@@ -25,19 +26,15 @@ class Holdable:
     def __init__(self, table: AgentTable) -> None:
         self._table = table
         self._has_reservations = bool(table.reserved)
-        self._suitable: dict[Hashable, Mask] = {}
         self._shut_out: set[Hashable] = set()
 
     def rows(self, request: Request, holds: Holds) -> Mask | None:
         """None where there is no such agent."""
-        if not holds.agents:
-            return self._table.flags.of("present")
         if (kind := self._kind(request)) in self._shut_out:
             return None
-        is_new_kind = all(kind != self._kind(hold.request) for hold in holds.agents)
-        if is_new_kind and len(holds.agents) < MAX_AGENT_HOLDS:
+        if len(holds.agents) < MAX_AGENT_HOLDS:
             rows = self._out_of_the_way(request, holds)
-            if rows.any():
+            if np.count_nonzero(rows):
                 return rows
         self._shut_out.add(kind)
         return None
@@ -45,7 +42,7 @@ class Holdable:
     def _out_of_the_way(self, request: Request, holds: Holds) -> Mask:
         rows = suitable = self._suitable_for(request)
         for hold in holds.agents:
-            if suitable[[agent.slot for agent in hold.tasks]].any():
+            if any(suitable[agent.slot] for agent in hold.tasks):
                 rows = rows & ~self._suitable_for(hold.request)
             for pool in hold.pools:
                 if pool.resource in request.shape.scalars:
@@ -53,10 +50,13 @@ class Holdable:
         return rows
 
     def _suitable_for(self, request: Request) -> Mask:
-        if (kind := self._kind(request)) not in self._suitable:
+        known, kind = self._table.suitable, self._kind(request)
+        if (rows := known.get(kind)) is None:
+            if len(known) >= _MOST_KINDS_KEPT:
+                known.clear()
             ask = Ask(request.shape, request.role, rules=request.rules)
-            self._suitable[kind] = room_when_empty(self._table, ask) > 0
-        return self._suitable[kind]
+            rows = known[kind] = room_when_empty(self._table, ask) > 0
+        return rows
 
     def _kind(self, request: Request) -> Hashable:
         """Requests of one kind can use the same agents."""

@@ -17,10 +17,11 @@ from offerd.core.placement.ask import Ask
 from offerd.core.placement.predicates import eligible
 from offerd.core.placement.query import Query
 from offerd.core.placement.scores import RowIndexes
-from offerd.core.rounds.survey import limit_ready_ms, places_in, survey
+from offerd.core.rounds.survey import is_current, limit_ready_ms, places_in, survey
 from offerd.core.state import State
 
-_FIRST_SHORTLIST = 128
+_SHORTLIST = 128
+_FURTHER_SHORTLIST = 16  # So that several holds cost a pass little more than one.
 _STALLED = 4  # A hold may widen when the request's wait has grown this many times under it.
 
 
@@ -42,7 +43,8 @@ def hold_for(
         return holds
     if not quota.could_ever_have(ask.role, needs):
         return None
-    if not (planned := _plan(Query(state, ask), rows, gained)):
+    shortlist = _FURTHER_SHORTLIST if holds.agents else _SHORTLIST
+    if not (planned := _plan(Query(state, ask), rows, shortlist, gained)):
         return None
     if not full:
         return replace(holds, agents=(*holds.agents, planned))
@@ -55,14 +57,18 @@ def _if_known(ready_ms: int) -> int | None:
     return ready_ms if ready_ms < UNKNOWN_MS else None
 
 
-def _plan(query: Query, holdable: Mask, gained: Collection[Agent]) -> AgentHold | None:
+def _plan(
+    query: Query, holdable: Mask, shortlist: int, gained: Collection[Agent]
+) -> AgentHold | None:
     ask, before = query.ask, query.state.holds
     assert ask.seat
     assert ask.request
     earlier = before.made_for(ask.request)
+    if earlier and _still_stands(query, earlier, holdable, gained):
+        return earlier
     last = earlier or next(iter(before.agents), None)
     held = earlier.tasks if earlier else {}
-    for agents in _shortlists(query, holdable, earlier, gained):
+    for agents in _shortlists(query, holdable, shortlist, earlier, gained):
         openings = survey(query, agents, last.openings if last else {})
         places = places_in(openings, held, ask.at_once)
         if chosen := _choose(query, places):
@@ -92,13 +98,25 @@ def _plan(query: Query, holdable: Mask, gained: Collection[Agent]) -> AgentHold 
     return AgentHold(ask.seat, ask.request, known_ms, each, tasks, pools, total, since_ms, openings)
 
 
+def _still_stands(query: Query, hold: AgentHold, holdable: Mask, gained: Collection[Agent]) -> bool:
+    """Whether its agents are as they were, and no other can have come any nearer."""
+    if query.tally or any(holdable[agent.slot] for agent in gained):
+        return False
+    if hold.ready_ms is None and _has_stalled(query, hold):
+        return False
+    rows = holdable & query.state.agents.in_service
+    return all(
+        rows[agent.slot] and is_current(query, agent, hold.openings[agent]) for agent in hold.tasks
+    )
+
+
 def _shortlists(
-    query: Query, holdable: Mask, earlier: AgentHold | None, gained: Collection[Agent]
+    query: Query, holdable: Mask, least: int, earlier: AgentHold | None, gained: Collection[Agent]
 ) -> Iterator[Iterable[Agent]]:
     """Ever more agents to plan with, until they are all that could take a task."""
     held = earlier.tasks if earlier else {}
     at, rows = query.state.agents.at, _nearest_first(query, holdable, held)
-    size = max(_FIRST_SHORTLIST, 2 * query.ask.at_once)
+    size = max(least, 2 * query.ask.at_once)
     if earlier and earlier.ready_ms is None and not _has_stalled(query, earlier):
         # It keeps what it has, and only an agent that has gained can have come any nearer.
         slots = {agent.slot for agent in (*held, *gained)}

@@ -30,6 +30,11 @@ def survey(
     return openings
 
 
+def is_current(query: Query, agent: Agent, known: Openings) -> bool:
+    kind = query.shape, query.role
+    return known.key == (agent.changed_at, len(agent.offers), kind, *agent.withheld.items())
+
+
 def places_in(
     openings: Mapping[Agent, Openings], held: Mapping[Agent, int], sought: int
 ) -> list[Place]:
