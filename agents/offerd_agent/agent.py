@@ -6,6 +6,7 @@ import shutil
 import socket
 from collections.abc import Callable
 from contextlib import closing, suppress
+from functools import partial
 
 import psutil
 
@@ -34,7 +35,7 @@ from offerd_agent.launches import Launches
 from offerd_agent.load.host import find_host
 from offerd_agent.load.meter import Meter
 from offerd_agent.load.sampler import Sampler
-from offerd_agent.loans import Loans
+from offerd_agent.loans import Loans, send_as_firm
 from offerd_agent.master_link import MasterLink
 from offerd_agent.orders import Orders
 from offerd_agent.signals.feed import Feed, parse_command
@@ -87,7 +88,8 @@ async def run_agent(config: AgentConfig, connection: Source) -> None:
             isolation.cgroups,
             config.max_processes,
         )
-        launches = Launches(orders.start, launcher.send, GpuQueue(gpus, launcher.send), news.set)
+        send = launcher.send if config.demote_loans else partial(send_as_firm, launcher.send)
+        launches = Launches(orders.start, send, GpuQueue(gpus, send), news.set)
         keep_bytes = keep_bytes or int(_KEPT_SHARE * shutil.disk_usage(work_dir.root).total)
         collector = Collector(work_dir, Retention(keep_seconds, keep_bytes), launches.__contains__)
         try:

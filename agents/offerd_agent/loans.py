@@ -3,12 +3,14 @@
 import logging
 import math
 import time
+from collections.abc import Callable
 from dataclasses import replace
 
 from offerd.core.resources import MILLI, Resources
 from offerd.v1.agent_pb2 import LendingTerms, LoadReport
 from offerd_agent.config import AgentConfig
 from offerd_agent.eviction import Evictor
+from offerd_agent.launcher.protocol import Message
 from offerd_agent.launches import Launches
 from offerd_agent.load.archive import Archive
 from offerd_agent.load.history import LoadHistory
@@ -103,6 +105,13 @@ class Loans:
                 for own, evened, total, threshold, most in columns
             )
         )
+
+
+def send_as_firm(send: Callable[[Message], None], order: Message) -> None:
+    """Keep from the launcher that a task is revocable. The agent still knows, until it restarts."""
+    if request := order.get("request"):
+        order = order | {"request": request._replace(revocable=False)}
+    send(order)
 
 
 def _are_sound(terms: LendingTerms) -> bool:
