@@ -61,10 +61,12 @@ def test_agent_steps_into_a_leaf_and_sets_limits_beside_it(enter, tmp_path):
 
     tree = Tree(isolation.cgroups)
     tree.create()
+    tree.add("a0", Request(0.5), max_processes=7)
     cgroup = tree.add("a1", Request(0.5, 64, revocable=True), max_processes=7)
     (task,) = own.glob("*-revocable/a1")
-    expected = {"cpu.weight": 50, "memory.max": 2**26, "memory.swap.max": 0, "pids.max": 7}
+    expected = {"memory.max": 2**26, "memory.swap.max": 0, "pids.max": 7}
     expected |= {"memory.oom.group": 1, "../cpu.idle": 1, "../cpu.weight": 1}
+    assert [each.read_text() for each in own.glob("*-firm/a0/cpu.weight")] == ["50"]
     assert {name: int((task / name).read_text()) for name in expected} == expected
 
     (task / "cpu.stat").write_text("usage_usec 2500000\nuser_usec 2000000\n")

@@ -1,48 +1,21 @@
 """Limits, kills and accounting of real processes, with cgroups and without."""
 
 import os
-import signal
 from contextlib import asynccontextmanager
 from pathlib import Path
 
-import psutil
 import pytest
+import pytest_asyncio
 
 from offerd.core.status import Reason, TaskState
-from offerd.errors import Invalid
-from offerd.together import running
 from offerd.v1.agent_pb2 import KillLaunch
-from offerd_agent.gpus.pool import GpuPool
-from offerd_agent.gpus.queue import GpuQueue
-from offerd_agent.isolation import choose_isolation
-from offerd_agent.launcher.request import Request
-from offerd_agent.launcher_link import LauncherLink
-from offerd_agent.launches import Launches
-from offerd_agent.orders import Orders
-from offerd_agent.users import TaskUsers
-from offerd_agent.workdir import claim
+from tests.agent.confinement import cgroups_in, hold, place_for
 from tests.agent.scripted import agent_of, is_alive, python, serving, until
-from tests.live import ME, missing
+
+pytestmark = pytest.mark.asyncio(loop_scope="module")
 
 SLEEPER = ("sh", "-c", "echo $$; exec sleep 600")
 STUBBORN = ("sh", "-c", "trap 'touch asked' TERM; echo $$; while :; do sleep 0.05; done")
-
-
-def hold(mib, then="time.sleep(600)"):
-    return python(f"import os, time\nheld = b'x' * ({mib} << 20)\nprint(os.getpid())\n{then}")
-
-
-def place_for(path):
-    with claim(path, for_other_users=False) as work_dir:
-        try:
-            return choose_isolation("cgroup", work_dir).cgroups
-        except Invalid:
-            return missing("permission to make cgroups")
-
-
-def cgroups_in(place, pattern):
-    bases = map(Path, place["directories"].values())
-    return [each for base in bases for each in base.glob(place["name"] + pattern) if each.is_dir()]
 
 
 @asynccontextmanager
@@ -56,16 +29,16 @@ async def rig(path, mode, **config):
         await until(lambda: not cgroups_in(place, "*"), "the removal of the cgroups")
 
 
-@pytest.fixture(params=["cgroup", "process"])
-async def either(request, tmp_path):
-    async with rig(tmp_path, request.param) as master:
+@pytest_asyncio.fixture(scope="module", loop_scope="module", params=["cgroup", "process"])
+async def either(request, tmp_path_factory):
+    async with rig(tmp_path_factory.mktemp("agent"), request.param) as master:
         assert master.greetings[0].register.isolation.startswith(request.param)
         yield master
 
 
-@pytest.fixture
-async def confined(tmp_path):
-    async with rig(tmp_path, "cgroup", max_processes=20) as master:
+@pytest_asyncio.fixture(scope="module", loop_scope="module")
+async def confined(tmp_path_factory):
+    async with rig(tmp_path_factory.mktemp("agent"), "cgroup", max_processes=20) as master:
         yield master
 
 
@@ -101,7 +74,7 @@ async def test_child_that_runs_out_of_memory_fails_the_whole_task(either):
 async def test_pages_that_forks_share_and_page_cache_count_against_no_limit(either):
     then = (
         "with open('big', 'wb') as file:\n"
-        "    for _ in range(100): file.write(bytes(1 << 20)); os.fdatasync(file.fileno())\n"
+        "    for _ in range(14): file.write(bytes(5 << 20)); os.fdatasync(file.fileno())\n"
         "os.fork(); os.fork(); time.sleep(1.5)"
     )
     launch_id = either.launch(*hold(50, then), resources="mem:100")
@@ -151,7 +124,7 @@ async def test_cpu_weights_follow_requests(confined):
     small, large = (confined.launch(*SLEEPER, resources=f"cpus:{cpus}") for cpus in (0.5, 2))
     await confined.running(launch_revocable(confined, *SLEEPER, resources="cpus:8"))
     assert weight(f"-firm/{large}") == 4 * weight(f"-firm/{small}")
-    assert weight("-revocable") <= 3 < weight("-firm")
+    await until(lambda: weight("-revocable") <= 3 < weight("-firm"))
 
 
 async def test_process_limit_holds_a_fork_bomb(confined):
@@ -181,67 +154,11 @@ async def test_daemon_that_leaves_no_trace_dies_with_its_task(confined):
     status, output = await confined.run("sh", "-c", script)
     assert status.state is TaskState.FINISHED
     assert not is_alive(int(output.stdout))
-    assert (await confined.run("no-such-program"))[0].reason == Reason.START_FAILED
-    await until(lambda: {each.name for each in cgroups_in(confined.place, "-*/*")} == {older})
 
 
-async def test_next_launcher_finds_the_cgroups_and_empties_them(master, daemons):
-    place = place_for(daemons.work_dir)
-    await daemons.start("--isolation", "cgroup")
-    script = "env -i setsid sh -c 'sleep 600 & echo $!'; exec sleep 600"
-    launch_id = master.launch("sh", "-c", script)
-    (daemon,) = await master.pids(launch_id)
-    launcher = daemons.launcher()
-    await daemons.stop(signal.SIGKILL)
-    launcher.kill()
-    await until(lambda: not is_alive(launcher.pid))
-    async with agent_of(master, daemons.work_dir, isolation="process"):
-        assert master.outcome(launch_id).reason == Reason.LAUNCHER_LOST
-        await until(lambda: not is_alive(daemon))
-        assert not cgroups_in(place, "*")
-
-
-async def test_limit_holds_with_no_agent(master, tmp_path):
-    grow = "while not os.path.exists('go'): time.sleep(0.02)\nheld *= 100\ntime.sleep(600)"
-    async with agent_of(master, tmp_path, isolation="process", stop_tasks_on_exit=False):
-        launch_id = master.launch(*hold(1, grow), resources="mem:32", cwd=str(tmp_path))
-        (pid,) = await master.pids(launch_id)
-    try:
-        (tmp_path / "go").touch()
-        await until(lambda: not psutil.pid_exists(pid))
-    finally:
-        async with agent_of(master, tmp_path):
-            assert (await master.ended(launch_id)).reason == Reason.OUT_OF_MEMORY
-    assert master.usage[launch_id].peak_mem > 32
-
-
-async def test_request_and_eviction_outlive_the_agent(master, tmp_path):
-    @asynccontextmanager
-    async def agent():
-        with claim(tmp_path, for_other_users=False) as work_dir:
-            link = LauncherLink(work_dir.launcher, stop_on_detach=False)
-            orders = Orders(work_dir, "a1", TaskUsers(ME), 2**20)
-            gpus = GpuQueue(GpuPool([]), link.send)
-            launches = Launches(orders.start, link.send, gpus, lambda: None)
-            launches.on_launcher_found(await link.attach())
-            async with running(link.listen(launches.on_event)):
-                yield launches
-            await link.close(wait_for_exit=not launches.live)
-
-    script = "trap 'touch asked' TERM; touch ready; while :; do sleep 0.05; done"
-    options = {"resources": "cpus:0.5;mem:64", "kill_grace_seconds": 600, "cwd": str(tmp_path)}
-    order = master.order("sh", "-c", script, launch_id="e", **options)
-    order.revocable = True
-    async with agent() as launches:
-        launches.start(order, 0)
-        await until((tmp_path / "ready").exists)
-        launches.evict("e", "the host needs its memory", 60)
-        await until((tmp_path / "asked").exists)
-    async with agent() as launches:
-        known = dict(launches.requests), set(launches.dying)
-        launches.kill("e", 0)
-        status = await until(lambda: launches.ended.get("e"))
-    assert known == ({"e": Request(0.5, 64, revocable=True)}, {"e"})
-    assert (status.state, status.reason) == (TaskState.KILLED, Reason.EVICTED)
-    assert status.message == "the host needs its memory"
-    assert not launches.requests
+@pytest.mark.parametrize("program", ["true", "no-such-program"])
+async def test_ended_task_leaves_no_cgroup(confined, program):
+    launch_id = confined.launch(program)
+    await confined.ended(launch_id)
+    assert cgroups_in(confined.place, "-firm")
+    await until(lambda: not cgroups_in(confined.place, f"-firm/{launch_id}"))

@@ -9,6 +9,7 @@ from offerd_agent.launcher.kernel_files import read, write
 
 CONTROLLERS_V1 = ("cpu", "cpuacct", "memory", "pids")
 CONTROLLERS_V2 = ("cpu", "memory", "pids")
+HURRIED_CPUS = 100  # The weight of a revocable task that the launcher is waiting for.
 # Shared memory is on these lists too. Page cache and slab, which can be reclaimed, are not.
 HELD_MEMORY = ("active_anon", "inactive_anon", "unevictable")
 _CACHE = ("active_file", "inactive_file")

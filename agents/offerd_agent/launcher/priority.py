@@ -1,29 +1,31 @@
-"""A revocable process comes last for the CPU, and first for the host's OOM killer."""
+"""A revocable process comes last for the CPU, and first for the host's OOM killer.
+
+Each call does as much as the host allows.
+"""
 
 import os
 import sys
+from collections.abc import Iterable
 from contextlib import suppress
 
 from offerd_agent.launcher.kernel_files import write
 
 
-def step_back() -> None:
-    """For the calling process and its descendants, as far as the host allows."""
-    if sys.platform != "linux":
-        os.nice(19)
-        return
+def volunteer_for_oom_kill() -> None:
+    """The calling process, and so its descendants."""
     with suppress(OSError):
         write("/proc/self/oom_score_adj", 1000)
-    with suppress(OSError):  # Where each session is scheduled as a group, only this counts.
-        write("/proc/self/autogroup", 19)
+
+
+def set_idle(leader: int, pids: Iterable[int], is_idle: bool) -> None:
+    """`leader` leads a session and a process group."""
+    nice = 19 if is_idle else 0
     with suppress(OSError):
-        os.sched_setscheduler(0, os.SCHED_IDLE, os.sched_param(0))
-
-
-def restore(pid: int) -> None:
-    """Give a process that must end the CPU time to do so, as far as the host allows."""
+        os.setpriority(os.PRIO_PGRP, leader, nice)
     if sys.platform == "linux":
-        with suppress(OSError):
-            write(f"/proc/{pid}/autogroup", 0)
-        with suppress(OSError):
-            os.sched_setscheduler(pid, os.SCHED_OTHER, os.sched_param(0))
+        with suppress(OSError):  # Where each session is scheduled as a group, only this counts.
+            write(f"/proc/{leader}/autogroup", nice)
+        policy = os.SCHED_IDLE if is_idle else os.SCHED_OTHER
+        for pid in pids:
+            with suppress(OSError):
+                os.sched_setscheduler(pid, policy, os.sched_param(0))

@@ -99,7 +99,7 @@ def _confine(order: Message, cgroup: Cgroup | None) -> None:
     if cgroup:
         cgroup.join()
     if Request.of(order).revocable:
-        priority.step_back()
+        priority.volunteer_for_oom_kill()
     if user:
         os.setregid(user["gid"], user["gid"])
         os.setreuid(user["uid"], user["uid"])

@@ -64,6 +64,8 @@ class Supervisor:
         except StartFailed as failure:
             self._report(ended | {"error": str(failure), "exit_code": failure.exit_code})
         else:
+            if task.request.revocable:
+                task.set_idle(look(), True)
             if not self._tasks:
                 self._watch_at = task.began + _WATCH_SECONDS
             self._tasks[task.id] = self._owners[task.pid] = task
@@ -178,7 +180,7 @@ class Supervisor:
             task.signal(table, signal.SIGKILL if is_over_limit else task.kill_signal)
             task.signal(table, signal.SIGCONT)  # A stopped process cannot clean up.
             if task.request.revocable:
-                task.hurry()
+                task.set_idle(table, False)
 
     def _on_exit(self, pid: int, wait_status: int, usage: resource.struct_rusage) -> None:
         self._unowned.pop(pid, None)

@@ -8,7 +8,7 @@ import time
 from contextlib import suppress
 
 from offerd_agent.launcher import priority
-from offerd_agent.launcher.cgroup import Cgroup
+from offerd_agent.launcher.cgroup import HURRIED_CPUS, Cgroup
 from offerd_agent.launcher.processes import Process, Table, cpu_seconds_in, look, send_signal
 from offerd_agent.launcher.protocol import Message
 from offerd_agent.launcher.pump import Pump
@@ -16,7 +16,6 @@ from offerd_agent.launcher.request import Request
 from offerd_agent.launcher.tally import Tally
 
 _MAXRSS_BYTES = 1 if sys.platform == "darwin" else 1024
-_HURRIED_CPUS = 100
 
 
 class Task:
@@ -61,14 +60,13 @@ class Task:
         reached = [send_signal(pid, number) for pid in strays]
         return self._has_group or any(reached)
 
-    def hurry(self) -> None:
-        """Let a revocable task that is being stopped have the CPU."""
+    def set_idle(self, table: Table, is_idle: bool) -> None:
+        """A revocable task is idle, except while it is being started or stopped."""
         if self.cgroup:
             with suppress(OSError):
-                self.cgroup.weigh(_HURRIED_CPUS)
-        else:
-            for pid in self.members:
-                priority.restore(pid)
+                self.cgroup.weigh(self.request.cpus if is_idle else HURRIED_CPUS)
+        if self.returncode is None:  # Or its id may be a stranger's.
+            priority.set_idle(self.pid, [each.pid for each in self.family(table)], is_idle)
 
     def on_reaped(self, pid: int, usage: resource.struct_rusage) -> None:
         self.members.pop(pid, None)

@@ -11,7 +11,7 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from offerd_agent.launcher.cgroup import Cgroup, CgroupV1, CgroupV2
+from offerd_agent.launcher.cgroup import HURRIED_CPUS, Cgroup, CgroupV1, CgroupV2
 from offerd_agent.launcher.processes import send_signal
 from offerd_agent.launcher.protocol import Message
 from offerd_agent.launcher.request import Request
@@ -40,7 +40,7 @@ class Tree:
         cgroup = (self._revocable if request.revocable else self._firm).child(launch_id)
         try:
             cgroup.create()
-            cgroup.weigh(request.cpus)
+            cgroup.weigh(HURRIED_CPUS if request.revocable else request.cpus)
             cgroup.limit_processes(max_processes)
             if request.mem_bytes:
                 cgroup.limit_memory(request.mem_bytes)
@@ -50,7 +50,7 @@ class Tree:
         return cgroup
 
     def lift(self, is_lifted: bool) -> None:
-        """On a busy host an idle task would get no time to clean up, or even to free its memory."""
+        """On a busy host an idle task would get no time to start, to clean up or to free memory."""
         if is_lifted != self._is_lifted:
             self._is_lifted = is_lifted
             with suppress(OSError):
@@ -58,10 +58,10 @@ class Tree:
 
     def sweep(self) -> bool:
         """Kill what is in it, and return whether it could be removed."""
-        branches = (self._firm, self._revocable)
+        branches = [self._firm, self._revocable]
         self.lift(True)
         deadline = time.monotonic() + _SWEEP_SECONDS
-        while branches := tuple(branch for branch in branches if not branch.remove()):
+        while branches := [branch for branch in branches if not branch.remove()]:
             if time.monotonic() > deadline:
                 return False
             for branch in branches:
@@ -100,7 +100,10 @@ class Trees:
             self._record.write_text(json.dumps([each.place for each in (*self._trees, tree)]))
             tree.create()
             self._trees.append(tree)
-        return tree.add(order["id"], Request.of(order), order["max_processes"])
+        request = Request.of(order)
+        if request.revocable:  # The launcher can do nothing else until the program is loaded.
+            tree.lift(True)
+        return tree.add(order["id"], request, order["max_processes"])
 
     def remove(self, cgroup: Cgroup) -> None:
         """The kernel can hold on to one for a moment after its last process."""
