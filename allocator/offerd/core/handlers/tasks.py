@@ -166,6 +166,8 @@ def enforce_time_limits(state: State) -> None:
 
 
 def lose(state: State, task: Task, message: str) -> None:
+    # Its end must start nothing that waited for it: that is lost too, or repeated after this.
+    state.agents.by_id[task.agent_id].deferred.clear()
     advance(state, task, Status(TaskState.LOST, None, Reason.AGENT_LOST, message))
 
 

@@ -51,11 +51,15 @@ class Shortage:
         return list(gone)[len(leaving) :]
 
     def _best(self, name: str, left: float, gone: Collection[Task]) -> Task | None:
-        """The smallest that is enough, or else the largest. Of equals, the youngest."""
+        """The smallest that is enough, or else the largest. Of equals, the youngest.
 
-        def order(task: Task) -> tuple[bool, float, int]:
-            size = self._load(task, name)
-            return size < left, abs(size - left), -task.launched_ms
+        Those that are doomed anyway come first. A gang comes last, since all of it would stop.
+        """
+        broken = {task.gang_id for task in gone if task.gang_id}
+
+        def order(task: Task) -> tuple[bool, bool, bool, float, int]:
+            size, doomed = self._load(task, name), task.kill_requested or task.gang_id in broken
+            return not doomed, bool(task.gang_id), size < left, abs(size - left), -task.launched_ms
 
         staying = (t for t in self._agent.loans.values() if t not in gone)
         return min(

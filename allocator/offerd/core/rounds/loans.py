@@ -24,7 +24,10 @@ class ClassicLoans(ClassicOffers):
     def _cut(
         self, agent: Agent, seat: Seat, minimum: Resources, hold: AgentHold | None
     ) -> Resources | None:
-        cut = self._state.lender.everything(agent)
+        state = self._state
+        if agent.evicted_ms and _is_clearing_for_gang(state, agent.evicted_ms):
+            return None
+        cut = state.lender.everything(agent)
         return cut if cut and not agent.evicting and meets(minimum, cut.quantities) else None
 
 
@@ -35,11 +38,12 @@ class DeclaredLoans(DeclaredOffers):
         super().__init__(state, gained)
         self.stuck: set[Hashable] = set()  # What fits nowhere until some agent gains.
         self.overdue: list[Ask] = []
+        self._paused = False  # Those behind a gang would take what is being cleared for it.
 
     def _grant_each(self, seat: Seat, only_if_owed: bool) -> Iterator[bool]:
         for request in seat.waiting:
             ask = Ask.of(seat, request)
-            while request.unplaced > 0 and self._is_for_lending(ask):
+            while request.unplaced > 0 and not self._paused and self._is_for_lending(ask):
                 query, search = self.placer.query(ask)
                 if not (picks := self._pick(query, request, search)):
                     self._keep_waiting(ask, request)
@@ -69,11 +73,26 @@ class DeclaredLoans(DeclaredOffers):
     def _keep_waiting(self, ask: Ask, request: Request) -> None:
         state, settings = self._state, self._state.settings
         overdue_ms = request.waiting_since_ms + settings.patience_ms
-        # Those evicted last time count in their owners' shares until they have ended.
-        pause_ms = max(settings.patience_ms, settings.lending.grace_ms + settings.tick_ms)
-        if request.rebalanced_ms:
+        if _awaits_victims(state, request):
+            self._paused, overdue_ms = True, request.rebalanced_ms
+        elif request.rebalanced_ms:
+            pause_ms = max(settings.patience_ms, settings.tick_ms)
             overdue_ms = max(overdue_ms, request.rebalanced_ms + pause_ms)
         if overdue_ms <= state.now_ms:
             self.overdue.append(ask)
         else:
             self.next_overdue_ms = min(overdue_ms, self.next_overdue_ms or overdue_ms)
+
+
+def _awaits_victims(state: State, request: Request) -> bool:
+    """A gang needs all its victims gone. For a lone task, the agent's own wait does."""
+    is_clearing = request.rules.gang > 1 and state.now_ms < request.rebalanced_ms
+    return is_clearing and bool(state.agents.flags.of("evicting").any())
+
+
+def _is_clearing_for_gang(state: State, evicted_ms: int) -> bool:
+    """Whether the room of a task that was evicted at that time may be meant for a gang."""
+    if state.now_ms - evicted_ms > state.settings.lending.grace_ms + state.settings.tick_ms:
+        return False
+    waiting = (request for seat in state.waiting_seats for request in seat.waiting)
+    return any(each.rules.gang > 1 and state.now_ms < each.rebalanced_ms for each in waiting)

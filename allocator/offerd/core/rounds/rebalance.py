@@ -1,7 +1,7 @@
 """Evicts the loans of frameworks that are far ahead, for one that has waited past `patience`."""
 
-from collections.abc import Iterator
-from itertools import islice
+from collections.abc import Iterable, Iterator
+from itertools import filterfalse, islice
 
 from offerd.core.books.parties import Agent, Seat
 from offerd.core.books.records import Task
@@ -21,7 +21,6 @@ def rebalance(state: State, ask: Ask) -> bool:
     assert ask.seat
     assert ask.request
     sorter, node, needs = state.loan_sorter, ask.seat.node, ask.shape.quantities
-    ask.request.rebalanced_ms = state.now_ms
     wanted = min(ask.request.unplaced, _MOST_TASKS)
     plan = list(islice(_places(state, Query(state, ask)), wanted))
     for victims in plan:  # The sorter has counted each place as taken.
@@ -31,6 +30,9 @@ def rebalance(state: State, ask: Ask) -> bool:
     victims = [task for place in plan[: len(plan) - len(plan) % ask.at_once] for task in place]
     for task in victims:
         tasks.evict(state, task, f"{ask.seat.framework.info.name} is far behind, and has waited")
+    # It is over once the victims have ended: until then they count in their owners' shares.
+    clearing_ms = state.settings.lending.grace_ms + state.settings.tick_ms if victims else 0
+    ask.request.rebalanced_ms = state.now_ms + clearing_ms
     return bool(victims)
 
 
@@ -50,39 +52,62 @@ def _places(state: State, query: Query) -> Iterator[list[Task]]:
         for agent in hosts
         if not agent.evicting and (loans := list(filter(is_movable, agent.loans.values())))
     }
+    gone: set[Task] = set()
+    if query.ask.at_once > 1:  # Part of a gang may fit as things are.
+        for agent in state.agents:
+            if allowed[agent.slot] and agent not in movable and not agent.evicting:
+                yield from _places_on(state, query, agent, [], gone)
     for agent in sorted(movable, key=lambda agent: -share(movable[agent][0])):
-        yield from _places_on(state, query, agent, movable[agent])
+        yield from _places_on(state, query, agent, movable[agent], gone)
 
 
-def _places_on(state: State, query: Query, agent: Agent, loans: list[Task]) -> Iterator[list[Task]]:
+def _places_on(
+    state: State, query: Query, agent: Agent, loans: list[Task], gone: set[Task]
+) -> Iterator[list[Task]]:
+    """`gone` holds the victims so far, whose gangs may reach over several agents."""
     assert query.seat
     sorter, node, needs = state.loan_sorter, query.seat.node, query.shape.counts
     outlooks = {name: state.lender.outlook(agent, name) for name in GATED}
-    room: dict[str, float] = {name: state.lender.lendable(agent, name) for name in needs}
+
+    def frees(leaving: Iterable[Task], name: str) -> float:
+        here = (task for task in leaving if task.agent_id == agent.info.id)
+        return sum(worth(outlooks.get(name), task, name) for task in here)
+
+    left = gone.intersection(loans)
+    room = {name: state.lender.lendable(agent, name) + frees(left, name) for name in needs}
     while not query.shape.discrete and not query.is_crowded(agent):
-        victims = []
+        victims: list[Task] = []
         sorter.allocate(node, query.shape.quantities)
-        for task in list(loans):
-            frees = {name: worth(outlooks.get(name), task, name) for name in needs}
-            if not any(frees[name] and room[name] < need for name, need in needs.items()):
-                continue
-            owner = _seat_of(state, task).node
-            sorter.release(owner, task.resources.quantities)
-            if sorter.is_behind(node, owner):
-                victims.append(task)
-                loans.remove(task)
-                room = {name: room[name] + frees[name] for name in needs}
-            else:
-                sorter.allocate(owner, task.resources.quantities)
+        for task in filterfalse(gone.__contains__, loans):
+            if any(room[name] < need and frees([task], name) for name, need in needs.items()):
+                leaving = _give_way(state, task, query.seat)
+                victims += leaving
+                gone.update(leaving)
+                room = {name: room[name] + frees(leaving, name) for name in needs}
         if any(room[name] < need for name, need in needs.items()):
             sorter.release(node, query.shape.quantities)
             for task in victims:
                 sorter.allocate(_seat_of(state, task).node, task.resources.quantities)
+            gone.difference_update(victims)
             return
         room = {name: room[name] - need for name, need in needs.items()}
         if query.tally:
             query.tally.add(agent)
         yield victims
+
+
+def _give_way(state: State, task: Task, seat: Seat) -> list[Task]:
+    """Take the task and its gang off their owner's share, unless that puts it behind `seat`."""
+    sorter, owner = state.loan_sorter, _seat_of(state, task).node
+    members = state.gangs[task.gang_id].members if task.gang_id else [task]
+    leaving = [each for each in members if each.ended_ms is None]
+    for each in leaving:
+        sorter.release(owner, each.resources.quantities)
+    if sorter.is_behind(seat.node, owner):
+        return leaving
+    for each in leaving:
+        sorter.allocate(owner, each.resources.quantities)
+    return []
 
 
 def _seat_of(state: State, task: Task) -> Seat:
