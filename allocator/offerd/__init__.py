@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from offerd.connection import Connection
     from offerd.core.command import Command
     from offerd.core.resources import Resources, parse_resources
-    from offerd.core.status import Status, TaskState
+    from offerd.core.status import Status, TaskState, Usage
     from offerd.errors import (
         Conflict,
         Forbidden,
@@ -53,6 +53,7 @@ __all__ = [
     "Unauthenticated",
     "Unreachable",
     "Update",
+    "Usage",
     "parse_resources",
 ]
 

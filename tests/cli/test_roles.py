@@ -7,7 +7,7 @@ from tests.live import wait_until
 EVERY_SETTING = """
     --weight 2.5 --guarantee cpus:2;mem:1G --limit cpus:8 --limit gpus:0
     --time-limit 1h --max-time-limit 2d --children-weight 3 --children-limit cpus:4
-    --children-time-limit 90s --children-max-time-limit 1d
+    --children-time-limit 90s --children-max-time-limit 1d --borrow --children-borrow
 """
 
 
@@ -26,9 +26,12 @@ def test_every_setting_outlives_the_master_and_can_be_unset(cluster):
             "limit": {"cpus": 4},
             "time_limit_seconds": 90,
             "max_time_limit_seconds": 86_400,
+            "borrow": True,
         },
         "dominant_share": 0,
         "used": {},
+        "borrow": True,
+        "borrowed": {},
         "reserved": {},
         "frameworks": 0,
     }

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from offerd.cli.explanation import explain_briefly
 from offerd.cli.screen import Screen
+from offerd.cli.sizing import memory_advice, sizing_advice
 from offerd.cli.text import duration, plural
 from offerd.core.rules import MAX_GANG
 from offerd.core.status import Reason
@@ -23,6 +24,8 @@ BAR_SECONDS = 0.1
 BAR_CELLS = 20
 LINE_SECONDS = 5.0  # Without a terminal: the least time between two lines of progress,
 LINE_STEPS = 20  # and the most lines in all.
+EVICTION_SECONDS = 1.0  # The least time between two looks for evictions,
+EVICTION_TASKS = 100  # and the largest job in which each is told.
 STOPPED_BY_OFFERD = (Reason.TIME_LIMIT, Reason.GANG_FAILED)
 
 
@@ -36,10 +39,16 @@ class Commentary:
         self._explain_seconds = FIRST_EXPLAIN_SECONDS
         self._explain_at = 0.0
         self._reason: object = None
+        self._examined: Progress | None = None
+        self._examine_at = self._started_at + EVICTION_SECONDS
+        self._told_attempts: dict[str, int] = {}
 
     def update(self, progress: Progress) -> None:
         """Call this on any news, and now and then without."""
         now = time.monotonic()
+        if progress is not self._examined and now >= self._examine_at:
+            self._examined, self._examine_at = progress, now + EVICTION_SECONDS
+            self._tell_of_evictions(progress)
         if progress.pending != self._pending:  # The queue moves, so nothing is stuck yet.
             if self._reason and progress.total == 1 and progress.running:
                 self._screen.say(f"{progress.id} starts, after {self._elapsed()}")
@@ -53,6 +62,33 @@ class Commentary:
             self._show(progress, now)
 
     def conclude(self, progress: Progress, output_was_read: bool) -> None:
+        if time.monotonic() >= self._started_at + EVICTION_SECONDS:
+            self._tell_of_evictions(progress)
+        self._tell_of_outcome(progress, output_was_read)
+        failure = progress.first_failure
+        if failure and failure.reason == Reason.OUT_OF_MEMORY:
+            self._screen.say(f"{progress.id} ran out of memory: {memory_advice(progress)}")
+        elif self._screen.is_watched and (advice := sizing_advice(progress)):
+            self._screen.say(advice)
+
+    def _tell_of_evictions(self, progress: Progress) -> None:
+        if progress.total > EVICTION_TASKS:
+            return
+        try:
+            tasks = self._client.tasks(progress.id).tasks
+        except OfferdError:
+            return  # The watch will report it.
+        for task in tasks:
+            for run in task.earlier:
+                is_news = run.number > self._told_attempts.get(task.id, 0)
+                if is_news and run.status.reason == Reason.EVICTED:
+                    self._told_attempts[task.id] = run.number
+                    self._screen.say(
+                        f"{task.id} on {run.agent}: {run.status.message or 'evicted'}; "
+                        f"it runs again, as attempt {run.number + 1}"
+                    )
+
+    def _tell_of_outcome(self, progress: Progress, output_was_read: bool) -> None:
         failure = progress.first_failure
         # An exit code is the task's own word, and the agent puts a failed start in its stderr.
         self_evident = (Reason.EXITED, Reason.START_FAILED) if output_was_read else (Reason.EXITED,)

@@ -10,7 +10,7 @@ import typer
 from offerd.cli.connect import connect
 from offerd.cli.options import ConnectionFlag, JsonFlag
 from offerd.cli.table import Row, print_table
-from offerd.cli.text import amount_in, duration, print_json, say
+from offerd.cli.text import amount_in, cell_amounts, duration, print_json, say
 
 if TYPE_CHECKING:
     from offerd.client.views import FrameworkInfo, Relation, Tally
@@ -28,7 +28,8 @@ def frameworks(as_json: JsonFlag = False, connection: ConnectionFlag = None) -> 
     elif not listing:
         say("no frameworks now; `offerd run` starts one for you")
     else:
-        print_table(list(map(_framework_row, listing)), elastic=("NAME", "ROLE"))
+        rows = list(map(_framework_row, listing))
+        print_table(rows, elastic=("NAME", "ROLE"), optional=("BORROWED",))
 
 
 @commands.command(rich_help_panel="Cluster")
@@ -63,6 +64,7 @@ def _framework_row(framework: FrameworkInfo) -> Row:
         "SHARE": f"{framework.dominant_share:.1%}",
         "CPUS": amount_in(framework.allocated, "cpus"),
         "MEM": amount_in(framework.allocated, "mem"),
+        "BORROWED": cell_amounts(framework.borrowed),
         "RUNNING": framework.running,
         "PENDING": framework.pending,
     }

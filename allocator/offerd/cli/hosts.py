@@ -9,7 +9,7 @@ import typer
 from offerd.cli.connect import connect
 from offerd.cli.options import ConnectionFlag, JsonFlag, with_group_flags
 from offerd.cli.table import Row, print_table
-from offerd.cli.text import amount, amount_in, plural, print_json, printable, say
+from offerd.cli.text import amount, amount_in, cell_amounts, plural, print_json, printable, say
 
 if TYPE_CHECKING:
     from offerd.client.views import AgentInfo, PoolInfo
@@ -17,6 +17,8 @@ if TYPE_CHECKING:
 commands = typer.Typer()
 group = typer.Typer()
 commands.add_typer(group, name="agents", rich_help_panel="Cluster")
+
+_LENT = ("cpus", "mem", "gpus")  # --json has the rest.
 
 AgentArgument = Annotated[str, typer.Argument(metavar="AGENT", help="Its name.")]
 
@@ -37,7 +39,8 @@ def agents(
         say("no agents yet; start one on each host with `offerd agent --work-dir DIR`")
     else:
         texts = ("OTHER", "ATTRIBUTES", "NOTE")
-        print_table(list(map(_agent_row, listing)), elastic=texts, optional=("GPUS", *texts))
+        rows = list(map(_agent_row, listing))
+        print_table(rows, elastic=texts, optional=("GPUS", "LENT", *texts))
 
 
 @group.command()
@@ -122,6 +125,9 @@ def _agent_row(agent: AgentInfo) -> Row:
         "CPU-LOAD": load("cpus"),
         "MEM-LOAD": load("mem"),
         "RISK": f"{max(risks):.2f}" if risks else None,
+        "LENT": cell_amounts({name: x for name, x in agent.lent.items() if name in _LENT}),
+        "LENDABLE": cell_amounts({k: x for k, x in agent.lendable.items() if k in _LENT and x}),
+        "ISOLATION": agent.isolation,
         "VERSION": agent.version,
         "OTHER": " ".join(f"{name}:{booked(name)}" for name in agent.total if name not in usual),
         "ATTRIBUTES": " ".join(f"{name}={value}" for name, value in agent.attributes.items()),

@@ -10,7 +10,7 @@ import typer
 from offerd.cli.connect import connect
 from offerd.cli.options import ConnectionFlag, JsonFlag
 from offerd.cli.table import Row, print_table
-from offerd.cli.text import amount_in, duration, print_json, say
+from offerd.cli.text import amount, amount_in, duration, print_json, say
 from offerd.core.resources import Ranges
 
 if TYPE_CHECKING:
@@ -42,9 +42,8 @@ def ps(
         say(f"{id} has no tasks" if id else "no tasks yet; try `offerd run -- echo hello`")
     else:
         rows = [_task_row(task, detailed=bool(id)) for task in listing.tasks]
-        print_table(
-            rows, elastic=("NAME", "FRAMEWORK", "NOTE"), optional=("ADDRESS", "GPUS", "LEFT")
-        )
+        optional = ("REVOCABLE", "ATTEMPT", "ADDRESS", "GPUS", "LEFT")
+        print_table(rows, elastic=("NAME", "FRAMEWORK", "NOTE"), optional=optional)
         if hidden := listing.total - len(rows):
             typer.echo(f"and {hidden:,} more; --all lists them")
 
@@ -55,16 +54,32 @@ def _task_row(task: TaskInfo, detailed: bool) -> Row:
         "ID": task.id,
         "NAME": task.name,
         "STATE": task.state,
+        "REVOCABLE": "yes" if task.revocable else None,
+        "ATTEMPT": task.attempt if task.attempt > 1 else None,
         "EXIT": task.exit_code,
         "AGENT": task.agent,
         "ADDRESS": _address(task),
-        "CPUS": amount_in(task.resources, "cpus"),
-        "MEM": amount_in(task.resources, "mem"),
+        "CPUS": _used_of(task, "cpus"),
+        "MEM": _used_of(task, "mem"),
         "GPUS": task.resources.get("gpus"),
         "TIME": task.launched_at and duration(ended_at - task.launched_at),
         "LEFT": None if task.time_left_seconds is None else duration(task.time_left_seconds),
-        **({"NOTE": task.message} if detailed else {"FRAMEWORK": task.framework}),
+        **({"NOTE": _note(task)} if detailed else {"FRAMEWORK": task.framework}),
     }
+
+
+def _used_of(task: TaskInfo, name: str) -> str:
+    """Its use, or its peak once it has ended, over its request."""
+    asked, used = amount_in(task.resources, name), task.used.get(name)
+    if task.usage:
+        used = (task.usage.peak_cpus if name == "cpus" else task.usage.peak_mem) or None
+    return asked if used is None else f"{amount(name, round(used, 2))}/{asked}"
+
+
+def _note(task: TaskInfo) -> str:
+    if task.message or not task.earlier:
+        return task.message
+    return f"attempt {task.earlier[-1].number}: {task.earlier[-1].status.message}"
 
 
 def _address(task: TaskInfo) -> str | None:

@@ -10,11 +10,11 @@ import typer
 from offerd.cli.connect import connect
 from offerd.cli.options import ConnectionFlag, JsonFlag
 from offerd.cli.table import Row, print_table
-from offerd.cli.text import amount, print_json, say, time_limit
+from offerd.cli.text import cell_amounts, print_json, say, time_limit
 from offerd.errors import Invalid, suggest
 
 if TYPE_CHECKING:
-    from offerd.client.views import Amounts, ChildDefaults, RoleInfo
+    from offerd.client.views import ChildDefaults, RoleInfo
 
 commands = typer.Typer()
 group = typer.Typer()
@@ -130,11 +130,11 @@ def _rows(role: RoleInfo, as_tree: bool) -> Iterator[Row]:
         "ROLE": indent + role.name,
         "SHARE": f"{role.dominant_share:.1%}",
         "WEIGHT": None,
-        "USED": _amounts(role.used),
-        "BORROWED": _amounts(role.borrowed),
-        "GUARANTEE": _amounts(role.guarantee),
+        "USED": cell_amounts(role.used),
+        "BORROWED": cell_amounts(role.borrowed),
+        "GUARANTEE": cell_amounts(role.guarantee),
         "LIMIT": None,
-        "RESERVED": _amounts(role.reserved),
+        "RESERVED": cell_amounts(role.reserved),
     } | _inheritable(role)
     if any((defaults := _inheritable(role.children)).values()):
         yield {"ROLE": f"{indent}  (each child)"} | defaults
@@ -143,12 +143,8 @@ def _rows(role: RoleInfo, as_tree: bool) -> Iterator[Row]:
 def _inheritable(policy: RoleInfo | ChildDefaults) -> Row:
     return {
         "WEIGHT": policy.weight and f"{policy.weight:g}",
-        "LIMIT": _amounts(policy.limit),
+        "LIMIT": cell_amounts(policy.limit),
         "BORROWS": "yes" if policy.borrow else None,
         "TIME-LIMIT": time_limit(policy.time_limit_seconds),
         "MAX-TIME": time_limit(policy.max_time_limit_seconds),
     }
-
-
-def _amounts(amounts: Amounts) -> str:
-    return " ".join(f"{name}:{amount(name, value)}" for name, value in amounts.items())

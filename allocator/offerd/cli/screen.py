@@ -21,7 +21,8 @@ _ERASE_LINE = b"\r\x1b[K"
 class Screen:
     def __init__(self) -> None:
         self._terminals = {each for each in (STDOUT, STDERR) if os.isatty(each)}
-        self.has_bar = STDERR in self._terminals and os.environ.get("TERM") != "dumb"
+        self.is_watched = STDERR in self._terminals
+        self.has_bar = self.is_watched and os.environ.get("TERM") != "dumb"
         self._bar = b""
         self._stderr_lock = threading.Lock()
         self._mid_line = False  # A task's last bytes beside our remarks did not end their line.
@@ -52,7 +53,11 @@ class Screen:
         """Pass tasks' output on, and return whether all of it could be read."""
         readable = True
         unfinished: dict[tuple[str, int], bytes] = {}
+        reruns: dict[str, int] = {}
         for piece in pieces:
+            if (piece.stdout or piece.stderr) and piece.attempt > reruns.get(piece.task_id, 1):
+                reruns[piece.task_id] = piece.attempt
+                self.say(f"{piece.task_id}: the output of attempt {piece.attempt} follows")
             for descriptor, data in ((STDOUT, piece.stdout), (STDERR, piece.stderr)):
                 if whole_lines:
                     key = (piece.task_id, descriptor)

@@ -61,6 +61,11 @@ def amount_in(values: Mapping[str, float], name: str) -> str:
     return amount(name, values.get(name, 0))
 
 
+def cell_amounts(values: Mapping[str, float]) -> str:
+    """Spell amounts for a table's cell: "cpus:1.5 mem:2G"."""
+    return " ".join(f"{name}:{amount(name, value)}" for name, value in values.items())
+
+
 def amounts(values: Mapping[str, float]) -> str:
     """Spell amounts for a sentence: "1.5 cpus, 2 GiB mem"."""
     return ", ".join(describe(name, round(value * MILLI)) for name, value in values.items())

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from offerd.client.tasks import ResourcesLike, Task, as_shape
 from offerd.core.resources import Resources
-from offerd.core.status import Status
+from offerd.core.status import Status, Usage
 from offerd.v1 import framework_pb2 as pb
 from offerd.wire import decode_resources
 
@@ -26,6 +26,7 @@ class Offer:
     task_count: int  # How many of the request's tasks it holds.
     expires_in_seconds: float  # From when it was made.
     gang_id: str = ""  # Set where it is part of a GangOffer.
+    revocable: bool = False  # Its room is lent, so its tasks may be evicted.
 
     def fits(self, resources: ResourcesLike) -> int:
         """How many tasks of this shape it holds."""
@@ -47,6 +48,10 @@ class GangOffer:
     expires_in_seconds: float
     offers: tuple[Offer, ...]  # Ranks fill them in this order.
 
+    @property
+    def revocable(self) -> bool:
+        return self.offers[0].revocable
+
 
 @dataclass(frozen=True, slots=True)
 class Rescind:
@@ -62,6 +67,7 @@ class Update:
 
     task: Task
     status: Status
+    usage: Usage | None = None  # With a terminal status, if the task was measured.
 
 
 @dataclass(frozen=True, slots=True)
@@ -98,6 +104,7 @@ def decode_offer(message: pb.Offer) -> Offer:
         task_count=message.task_count,
         expires_in_seconds=message.expires_in_seconds,
         gang_id=message.gang_id,
+        revocable=message.revocable,
     )
 
 

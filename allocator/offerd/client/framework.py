@@ -10,7 +10,7 @@ from offerd.client.calls import encode_minimum, encode_offer_constraints, encode
 from offerd.client.events import Event, GangOffer, Offer, Update, parts_of
 from offerd.client.link import Link
 from offerd.client.requests import Wish
-from offerd.client.rules import RuleOptions, Texts, make_rules
+from offerd.client.rules import RuleOptions, Texts, as_flag, make_rules
 from offerd.client.session import Session
 from offerd.client.tasks import CommandLike, Gang, ResourcesLike, Task, TaskSpec, as_shape
 from offerd.core.names import check_name, check_role
@@ -38,6 +38,7 @@ class Framework:
         role: str | Sequence[str] = (),
         weight: float = 1.0,
         classic: bool = False,
+        accepts_revocable: bool = False,
         minimum_offer: ResourcesLike | None = None,
         keep_tasks: bool = False,
         resume: str = "",
@@ -48,6 +49,7 @@ class Framework:
         role: one or several. Calls that name none mean the first. Default: the token's own.
         weight: its share against the other frameworks of the same role.
         classic: get all that is free on an agent, instead of what was requested.
+        accepts_revocable: take lent room unasked: in classic offers, and beyond a role's limit.
         minimum_offer: a classic offer must hold at least one of these amounts.
         keep_tasks: leaving the block leaves the framework and its tasks in place.
         resume: the `id` of a framework to take over.
@@ -63,6 +65,7 @@ class Framework:
             failover_seconds=failover_seconds,
             minimum_offer=None if minimum_offer is None else encode_minimum(minimum_offer),
             declares_requests=not classic,
+            accepts_revocable=as_flag("accepts_revocable", accepts_revocable),
         )
         self._keep_tasks = keep_tasks
         self._session = Session(hello, keep_tasks)
@@ -95,7 +98,10 @@ class Framework:
         id: str = "",
         **rules: Unpack[RuleOptions],
     ) -> Task:
-        """Queue a task, to run once as soon as there is room. It makes no events: await it."""
+        """Queue a task, to run as soon as there is room. It makes no events: await it.
+
+        It runs once, unless it is evicted from lent room: then it is queued again.
+        """
         session = self._declaring()
         wish = Wish(self._role(role), as_shape(resources), make_rules(**rules))
         if wish.rules.gang:

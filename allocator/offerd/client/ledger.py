@@ -11,10 +11,10 @@ from offerd.client.inbox import Inbox
 from offerd.client.link import Outbox
 from offerd.client.tasks import Task
 from offerd.core.names import check_name
-from offerd.core.status import LIVE, TRANSITIONS, Status, TaskState
+from offerd.core.status import LIVE, TRANSITIONS, Reason, Status, TaskState
 from offerd.errors import Invalid, OfferdError
 from offerd.v1 import framework_pb2 as pb
-from offerd.wire import decode_resources, decode_status
+from offerd.wire import decode_resources, decode_status, decode_usage
 
 _ACKS_PER_CALL = 1_000  # Fewer than this wait for another call, or for the heartbeat.
 _REMEMBERED_LAUNCHES = 20_000
@@ -22,7 +22,12 @@ _REMEMBERED_LAUNCHES = 20_000
 
 class Ledger:
     def __init__(
-        self, outbox: Outbox, inbox: Inbox, on_kill: Callable[[Task], None], keep_outcomes: bool
+        self,
+        outbox: Outbox,
+        inbox: Inbox,
+        on_kill: Callable[[Task], None],
+        requeue: Callable[[Order], bool],
+        keep_outcomes: bool,
     ) -> None:
         self.tasks: dict[str, Task] = {}
         self.orders: dict[str, Order] = {}  # For the tasks of `launch`, which make no events.
@@ -30,6 +35,7 @@ class Ledger:
         self._outbox = outbox
         self._inbox = inbox
         self._on_kill = on_kill
+        self._requeue = requeue
         self._keep_outcomes = keep_outcomes
         self._acks: list[str] = []
         # A task id may have been used again, so a repeated outcome is known by its launch.
@@ -64,14 +70,28 @@ class Ledger:
             task.launch_id, task.agent = message.launch_id, message.agent
             task.hostname = message.hostname or task.hostname
             task.resources = decode_resources(message.resources)
+            task.revocable = message.revocable
         if task.status.state is TaskState.PENDING or status.state in TRANSITIONS[task.status.state]:
-            self.move(task, status)
+            task.usage = decode_usage(message.usage) if status.state.terminal else None
+            if not (status.reason == Reason.EVICTED and self._run_again(task)):
+                self.move(task, status)
         return task
+
+    def _run_again(self, task: Task) -> bool:
+        order = self.orders.get(task.id)
+        if not order or order.gang or task.id in self.killing or not self._requeue(order):
+            return False
+        self._settle(task)
+        task.attempt += 1
+        order.spec.command.env["OFFERD_ATTEMPT"] = str(task.attempt)
+        task._unplace()
+        task._move(Status(TaskState.PENDING))
+        return True
 
     def move(self, task: Task, status: Status) -> None:
         task._move(status)
         if task.id not in self.orders:
-            self._inbox.put(Update(task, status))
+            self._inbox.put(Update(task, status, task.usage))
         elif task.done and not (self._keep_outcomes and task.launch_id):
             self.handed(task)
 
@@ -83,10 +103,7 @@ class Ledger:
         self.orders.pop(task.id, None)
         self.killing.discard(task.id)
         if task.launch_id:
-            self._acked_launches[task.launch_id] = None
-            if len(self._acked_launches) > _REMEMBERED_LAUNCHES:
-                self._acked_launches.popitem(last=False)
-            self._acknowledge(task.id)
+            self._settle(task)
 
     def live(self) -> list[Task]:
         return [task for task in self.tasks.values() if task.status.state in LIVE]
@@ -110,6 +127,12 @@ class Ledger:
 
     def _is_repeat(self, task: Task, launch_id: str) -> bool:
         return task.status.state is TaskState.PENDING or launch_id in self._acked_launches
+
+    def _settle(self, task: Task) -> None:
+        self._acked_launches[task.launch_id] = None
+        if len(self._acked_launches) > _REMEMBERED_LAUNCHES:
+            self._acked_launches.popitem(last=False)
+        self._acknowledge(task.id)
 
     def _acknowledge(self, task_id: str) -> None:
         self._acks.append(task_id)

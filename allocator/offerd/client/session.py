@@ -47,7 +47,7 @@ class Session:
         self.hello = hello
         self.outbox = Outbox()
         self.inbox = Inbox()
-        self.ledger = Ledger(self.outbox, self.inbox, self.kill, keep_outcomes=keep_tasks)
+        self.ledger = Ledger(self.outbox, self.inbox, self.kill, self._requeue, keep_tasks)
         self.requests = Requests(self.outbox)
         self.backlog = Backlog(self.requests)
         self.suppressed: set[str] = set()
@@ -178,6 +178,12 @@ class Session:
             self._send_accept(message, _Accept([each.task for each in orders], parts, queue))
         else:
             self._give_back(offer_ids)
+
+    def _requeue(self, order: Order) -> bool:
+        """Put an evicted task at the head of its queue, unless the queues have closed."""
+        if not self._leaving:
+            self.backlog.add(order, first=True)
+        return not self._leaving
 
     def _send_accept(self, message: pb.Accept, accept: _Accept) -> None:
         for task, hostname in zip(accept.tasks, _hostnames(accept.offers), strict=False):

@@ -12,7 +12,7 @@ from typing import Any
 from offerd.client.rules import Duration
 from offerd.core.command import Command
 from offerd.core.resources import EMPTY, Ranges, Resources, parse_resources
-from offerd.core.status import Status, TaskState
+from offerd.core.status import Reason, Status, TaskState, Usage
 from offerd.errors import Invalid, OfferdError
 
 CommandLike = Command | Sequence[str | os.PathLike[str]]
@@ -48,18 +48,15 @@ class TaskSpec:
 
 
 class Task:
-    """One run of a command. Awaiting it gives its terminal status, whether good or bad."""
+    """A command to run. Awaiting it gives its terminal status, whether good or bad."""
 
     def __init__(
         self, task_id: str, on_kill: Callable[[Task], None], on_awaited: Callable[[Task], None]
     ) -> None:
         self.id = task_id
         self.status = Status(TaskState.PENDING)
-        self.hostname = ""  # Where to reach it, once it is placed.
-        # These three are empty until the master has reported on it.
-        self.agent = ""
-        self.launch_id = ""  # What `offerd logs` and `offerd ps` know it by.
-        self.resources = EMPTY
+        self.attempt = 1  # `launch` runs an evicted task again.
+        self._unplace()
         self._on_kill = on_kill
         self._on_awaited = on_awaited
         self._error: OfferdError | None = None
@@ -68,6 +65,11 @@ class Task:
     @property
     def done(self) -> bool:
         return self.status.state.terminal
+
+    @property
+    def evicted(self) -> bool:
+        """Whether it ended because the room that it had borrowed was taken back."""
+        return self.status.reason == Reason.EVICTED
 
     @property
     def ports(self) -> tuple[int, ...]:
@@ -99,6 +101,15 @@ class Task:
         self._changed = self._changed or asyncio.Event()
         await self._changed.wait()
 
+    def _unplace(self) -> None:
+        self.hostname = ""  # Where to reach it, once it is placed.
+        # The rest are empty until the master has reported on it.
+        self.agent = ""
+        self.launch_id = ""  # What `offerd logs` and `offerd ps` know it by.
+        self.resources = EMPTY
+        self.revocable = False
+        self.usage: Usage | None = None  # Once it has ended, if it was measured.
+
     def _move(self, status: Status, error: OfferdError | None = None) -> None:
         """For the ledger alone. With `error`, nothing more will be heard of the task."""
         self.status, self._error = status, error
@@ -113,6 +124,10 @@ class Gang(tuple[Task, ...]):
     @property
     def done(self) -> bool:
         return all(task.done for task in self)
+
+    @property
+    def evicted(self) -> bool:
+        return any(task.evicted for task in self)
 
     def kill(self) -> None:
         for task in self:
