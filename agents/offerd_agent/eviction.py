@@ -47,7 +47,7 @@ class Evictor:
         """
         leaving = self._deadlines | {key: math.inf for key in dying if key not in self._deadlines}
         self._deadlines = {key: at for key, at in leaving.items() if key in loans}
-        used = Load(*map(sum, zip(sample.outside, *sample.tasks.values(), strict=True)))
+        used = sample.total
         for_memory = self._relieve_memory(sample, loans, used.mem_mib)
         return for_memory + self._relieve_cpus(sample, loans, used.cpus)
 

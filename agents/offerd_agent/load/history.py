@@ -214,4 +214,4 @@ class _Table:
     def series(self, means: Sequence[float], widths: Sequence[int]) -> list[float]:
         """Each bucket's load, with the means of the tasks that started later."""
         later = list(accumulate(reversed(means), initial=0.0))[::-1]
-        return [load + later[width] for load, width in zip(self._row_sums, widths, strict=True)]
+        return list(map(add, self._row_sums, map(later.__getitem__, widths)))

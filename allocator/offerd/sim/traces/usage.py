@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from offerd.core.durations import DAY_MS
+from offerd.core.names import check_name
 from offerd.core.resources import MILLI
 from offerd.errors import Invalid
 from offerd.sim.traces.rows import Row, number, read_rows, require_columns, whole_number
@@ -68,7 +69,7 @@ class _Reader:
         self._tasks_file = tasks_file
 
     def take_task(self, row: Row) -> None:
-        if (name := normalize("NFKC", row["task"])) in self.requests:
+        if (name := check_name("task", normalize("NFKC", row["task"]))) in self.requests:
             raise Invalid(f"task {name!r} is listed twice")
         self.requests[name] = number(row, "cpu_request", _MOST), number(row, "mem_request", _MOST)
 

@@ -53,7 +53,7 @@ class Host:
         """Take the sample of the step that ends now, and return its sum."""
         tasks = {launch_id: loads[series] for launch_id, series in self._series.items()}
         self._sample = Sample(now_ms / 1000, STEP_MS / 1000, _NO_LOAD, tasks)
-        return Load(*map(sum, zip(_NO_LOAD, *tasks.values(), strict=True)))
+        return self._sample.total
 
     def victims(self) -> list[str]:
         return [each.launch_id for each in self._evictor.decide(self._sample, self._loans)]
