@@ -50,6 +50,10 @@ def test_the_demo_sees_what_it_claims(start_demo, tmp_path):
     started = summary["started_under_load"]
     assert started.pop(summary["loaded_agent"]) == 0
     assert min(started.values()) > 0
+    lending = summary["lending"]
+    assert lending["firm_state"] == "finished"
+    assert "of the host's memory was in use" in lending["evictions"][0]
+    assert lending["attempts"][0] == 1 < lending["attempts"][-1]
     assert not list(tmp_path.iterdir())
 
 

@@ -11,7 +11,7 @@ commands = typer.Typer()
 
 @commands.command()
 def demo(as_json: JsonFlag = False) -> None:
-    """Watch two frameworks share a small cluster, and the gate protect a loaded host."""
+    """Watch frameworks share a small cluster, the gate protect a host, and idle room be lent."""
     from offerd.daemon import run_until_signalled
     from offerd.demo.story import Summary, tell
 

@@ -4,13 +4,15 @@ import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
-from rich.console import Console, Group
+from rich.console import Console, Group, RenderableType
 from rich.live import Live
 from rich.padding import Padding
 from rich.panel import Panel
 from rich.table import Table
 from rich.text import Text
 
+from offerd.core.status import TaskState
+from offerd.demo.lending_stage import ADVERTISED_MIB, HOST_MIB, LOAN_ASKS_MIB, LendingScene
 from offerd.demo.stage import AGENT_CPUS, AGENTS, Host, Scene
 
 _COLORS = ("cyan", "magenta")
@@ -51,6 +53,16 @@ class Display:
         elif scene.frameworks and self.seconds >= self._next_line_at:
             self._log(self._line(scene))
 
+    def draw_lending(self, scene: LendingScene) -> None:
+        if self._live:
+            self._live.update(self._frame(_lending_table(scene)), refresh=True)
+        elif self.seconds >= self._next_line_at:
+            running, waiting = scene.count(TaskState.RUNNING), scene.count(TaskState.PENDING)
+            self._log(
+                f"firm {scene.firm_mib:3.0f} MiB  revocable {scene.loans_mib:3.0f} MiB  |  "
+                f"{running} running  {waiting} waiting  {len(scene.evictions)} evicted"
+            )
+
     def _log(self, line: str) -> None:
         if line != self._last_line:
             self._last_line, self._next_line_at = line, self.seconds + _LINE_SECONDS
@@ -87,13 +99,32 @@ class Display:
                 "   ?" if host.load is None else f"{host.load:4.0%}",
                 Text("turns work away" if host.gate_reason else "open", color),
             )
-        body = Group(frameworks, "", agents)
+        return self._frame(Group(frameworks, "", agents))
+
+    def _frame(self, body: RenderableType) -> Padding:
         panel = Panel(body, title=f"{self.seconds:.0f} s", title_align="right", border_style="dim")
         return Padding(panel, (1, 0, 0, 0))
 
     def _slots(self, host: Host) -> Text:
         taken = [("■ " * host.tasks[name], color) for name, color in self._colors.items()]
         return Text.assemble(*taken, ("· " * (AGENT_CPUS - host.tasks.total()), "dim"))
+
+
+def _lending_table(scene: LendingScene) -> Table:
+    table = _table(
+        "tasks", "booked", f"memory in use, of {HOST_MIB} MiB", "   ", "running", "evicted"
+    )
+    firm = int(scene.firm is not None and scene.firm.state is TaskState.RUNNING)
+    loans = scene.count(TaskState.RUNNING)
+    rows = (
+        ("firm", "green", firm, ADVERTISED_MIB, scene.firm_mib, ""),
+        ("revocable", "yellow", loans, LOAN_ASKS_MIB, scene.loans_mib, str(len(scene.evictions))),
+    )
+    for name, color, count, asks_mib, used_mib, evicted in rows:
+        bar = _bar(used_mib / HOST_MIB, 25, color)
+        booked, used = str(count * asks_mib), f"{used_mib:3.0f}"
+        table.add_row(Text(name, color), booked, bar, used, str(count), evicted)
+    return table
 
 
 def _table(*titles: str) -> Table:

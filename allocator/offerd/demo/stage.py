@@ -1,27 +1,14 @@
-"""The demo's cluster, in this process and a temporary directory."""
+"""Three agents, frameworks that always want more, and load from outside."""
 
 import asyncio
 import math
-import os
 from collections import Counter
-from collections.abc import AsyncIterator, Coroutine
-from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
-from pathlib import Path
-from tempfile import TemporaryDirectory
-from typing import Any
 
-from offerd.client.blocking import Client
 from offerd.client.views import AgentInfo, FrameworkInfo
-from offerd.connection import Connection
 from offerd.demo.burners import Burners
+from offerd.demo.theatre import Theatre
 from offerd.demo.workload import SHAPE, Workload
-from offerd.logs import start_logging
-from offerd.master.config import MasterConfig
-from offerd.master.server import serve
-from offerd.together import running
-from offerd_agent.agent import run_agent
-from offerd_agent.config import AgentConfig
 from offerd_agent.load.host import find_host
 from offerd_agent.load.source import ProcessLoad
 
@@ -29,7 +16,6 @@ AGENTS = ("ash", "birch", "cedar")
 LOADED_AGENT = "birch"
 AGENT_CPUS = 6
 WINDOW_SECONDS = 5
-REPORT_SECONDS = 1
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,40 +36,33 @@ class Scene:
 
 
 class Stage:
-    def __init__(self, directory: Path, connection: Connection, cleanup: AsyncExitStack) -> None:
-        self.connection = connection
-        self.workload = Workload(connection)
+    def __init__(self, theatre: Theatre) -> None:
+        self.connection = theatre.connection
+        self.workload = Workload(theatre.connection)
         self.burners = Burners()
-        self._directory = directory
-        self._cleanup = cleanup
-        self._client = cleanup.enter_context(Client(connection))
-        self._background: list[asyncio.Task[None]] = []
+        self._theatre = theatre
+        self._client = theatre.client
 
     async def start_agents(self) -> None:
         # With at most one core each, one burner loads an agent on a machine of any size.
         parts = max(len(AGENTS), math.ceil(find_host().capacity.cpus))
-        configs = [
-            AgentConfig(
-                self._directory / name,
+        agents = [
+            self._theatre.agent(
                 name,
-                f"cpus:{AGENT_CPUS};mem:2G;gpus:0",
-                task_user=str(os.geteuid()),
+                f"cpus:{AGENT_CPUS};mem:2G",
                 host_parts=parts,
                 host_part=part,
-                stop_tasks_on_exit=True,
                 outside_load=self.burners.load if name == LOADED_AGENT else ProcessLoad(),
             )
             for part, name in enumerate(AGENTS)
         ]
-        await self._start(*(run_agent(config, self.connection) for config in configs))
+        await self._theatre.start(*agents)
 
     async def start_framework(self, name: str, weight: float) -> None:
-        await self._start(self.workload.run(name, weight))
+        await self._theatre.start(self.workload.run(name, weight))
 
     async def look(self) -> Scene:
-        for task in self._background:
-            if task.done():
-                task.result()
+        self._theatre.raise_any_failure()
         frameworks, agents, reasons = await asyncio.to_thread(self._ask_master)
         hosts = [self._host(agent, reasons.get(agent.name, "")) for agent in agents]
         return Scene({each.name: each for each in frameworks}, {each.name: each for each in hosts})
@@ -102,24 +81,3 @@ class Stage:
         load = cpus.mean / cpus.capacity if cpus else None
         tasks = self.workload.running_on(agent.name)
         return Host(agent.name, tasks, agent.tasks, load, gate_reason)
-
-    async def _start(self, *loops: Coroutine[Any, Any, None]) -> None:
-        self._background += await self._cleanup.enter_async_context(running(*loops))
-
-
-@asynccontextmanager
-async def set_stage() -> AsyncIterator[Stage]:
-    """Start a master. All that is started later stops in reverse order, and the files go last."""
-    async with AsyncExitStack() as cleanup:
-        directory = Path(cleanup.enter_context(TemporaryDirectory(prefix="offerd-demo-")))
-        start_logging(path=directory / "log")
-        config = MasterConfig.model_validate(
-            {
-                "listen": "127.0.0.1:0",
-                "http": "127.0.0.1:0",
-                "report": REPORT_SECONDS,
-                "gate": {"window": WINDOW_SECONDS},
-            }
-        )
-        connection = await cleanup.enter_async_context(serve(config, directory / "master"))
-        yield Stage(directory, connection, cleanup)

@@ -1,21 +1,14 @@
 """What the demo does, and what it must see happen."""
 
-import asyncio
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from statistics import fmean
 
+from offerd.demo import lending_stage
+from offerd.demo.audience import Audience
 from offerd.demo.display import Display, open_display
-from offerd.demo.stage import (
-    AGENT_CPUS,
-    AGENTS,
-    LOADED_AGENT,
-    REPORT_SECONDS,
-    WINDOW_SECONDS,
-    Scene,
-    Stage,
-    set_stage,
-)
+from offerd.demo.lending_story import LendingStory, LendingSummary
+from offerd.demo.stage import AGENT_CPUS, AGENTS, LOADED_AGENT, WINDOW_SECONDS, Scene, Stage
+from offerd.demo.theatre import REPORT_SECONDS, open_theatre
 from offerd.demo.workload import SLEEP_SECONDS
 from offerd.errors import OfferdError
 from offerd.together import running
@@ -24,9 +17,7 @@ HEAVY, LIGHT = "trainer", "indexer"
 WEIGHTS = {HEAVY: 2, LIGHT: 1}
 SLOTS = AGENT_CPUS * len(AGENTS)
 
-_LOOK_SECONDS = 0.25
 _HOLD_SECONDS = SLEEP_SECONDS[1]  # So every slot is given out again meanwhile.
-_PATIENCE_SECONDS = 45
 _SHARE_TOLERANCE = 0.05
 
 
@@ -43,19 +34,24 @@ class Summary:
     gate_reason: str = ""
     started_under_load: dict[str, int] = field(default_factory=dict)  # Tasks, by agent.
     finished: dict[str, int] = field(default_factory=dict)
+    lending: LendingSummary = field(default_factory=LendingSummary)
 
 
 async def tell(summary: Summary, quietly: bool) -> None:
     with open_display(WEIGHTS, quietly) as display:
         try:
-            async with set_stage() as stage:
-                await Story(stage, display, summary).play()
+            async with open_theatre(gate={"window": WINDOW_SECONDS}) as theatre:
+                await Story(Stage(theatre), display, summary).play()
+            async with open_theatre(**lending_stage.SETTINGS) as theatre:
+                stage = lending_stage.LendingStage(theatre)
+                await LendingStory(stage, display, summary.lending).play()
         except OfferdError as error:
             summary.failure = str(error)
         summary.seconds = round(display.seconds, 1)
     if not summary.failure:
         summary.ok = True
-        display.heading(f"{sum(summary.finished.values())} tasks ran in {summary.seconds:.0f} s")
+        tasks = sum(summary.finished.values()) + len(summary.lending.attempts) + 1
+        display.heading(f"{tasks} tasks ran in {summary.seconds:.0f} s")
         display.say("Every process is stopped, and every file removed. For a cluster of your own:")
         display.say("offerd dev, and then offerd run -- echo hello", "bold")
 
@@ -65,6 +61,7 @@ class Story:
         self._stage = stage
         self._display = display
         self._summary = summary
+        self._audience = Audience(stage.look, display.draw)
 
     async def play(self) -> None:
         await self._start_cluster()
@@ -86,15 +83,19 @@ class Story:
             "dim",
         )
         await self._stage.start_agents()
-        await self._until("every agent register", lambda scene: len(scene.hosts) == len(AGENTS))
+        await self._audience.until(
+            "every agent register", lambda scene: len(scene.hosts) == len(AGENTS)
+        )
 
     async def _fill_with_one(self) -> None:
         self._display.heading("1. Nothing is left idle")
         self._display.say(f"The framework {LIGHT}, of weight {WEIGHTS[LIGHT]}, starts alone.")
         await self._stage.start_framework(LIGHT, WEIGHTS[LIGHT])
-        await self._until(f"{LIGHT} fill the cluster", lambda s: _running(s, LIGHT) == SLOTS)
+        await self._audience.until(
+            f"{LIGHT} fill the cluster", lambda s: _running(s, LIGHT) == SLOTS
+        )
         self._display.confirm(f"{LIGHT} holds all {SLOTS} CPUs.")
-        await self._watch(1)
+        await self._audience.watch(1)
 
     async def _share_between_two(self) -> None:
         self._display.heading("2. Shares follow weights")
@@ -104,11 +105,11 @@ class Story:
         )
         await self._stage.start_framework(HEAVY, WEIGHTS[HEAVY])
         due = {name: weight / sum(WEIGHTS.values()) for name, weight in WEIGHTS.items()}
-        await self._until(
+        await self._audience.until(
             "the shares converge",
             lambda scene: all(_running(scene, name) == round(due[name] * SLOTS) for name in due),
         )
-        scenes = await self._watch(_HOLD_SECONDS)
+        scenes = await self._audience.watch(_HOLD_SECONDS)
         shares = self._summary.shares = {
             name: round(fmean(scene.frameworks[name].dominant_share for scene in scenes), 3)
             for name in WEIGHTS
@@ -125,12 +126,14 @@ class Story:
             "nothing of it, but the agent measures it."
         )
         async with running(self._stage.burners.burn_one_core()):
-            scene = await self._until(f"the gate empty {LOADED_AGENT}", _is_emptied_by_gate)
+            scene = await self._audience.until(
+                f"the gate empty {LOADED_AGENT}", _is_emptied_by_gate
+            )
             self._summary.gate_reason = scene.hosts[LOADED_AGENT].gate_reason
             self._display.say(f"Its {AGENT_CPUS} CPUs are now unbooked. `offerd explain` says why:")
             self._display.say(f"gate ({LOADED_AGENT}): {self._summary.gate_reason}", "yellow")
             before = self._stage.workload.started.copy()
-            await self._watch(_HOLD_SECONDS)
+            await self._audience.watch(_HOLD_SECONDS)
             started = self._stage.workload.started - before
         self._check_starts({name: started[name] for name in AGENTS})
 
@@ -144,31 +147,11 @@ class Story:
     async def _unload_it(self) -> None:
         self._display.heading("4. The host comes back by itself")
         self._display.say("The burner stops. Work returns as its load fades from the window.")
-        await self._until(
+        await self._audience.until(
             f"work return to {LOADED_AGENT}",
             lambda scene: scene.hosts[LOADED_AGENT].tasks.total() == AGENT_CPUS,
         )
         self._display.confirm(f"{LOADED_AGENT} runs {AGENT_CPUS} tasks again.")
-
-    async def _until(self, what: str, is_seen: Callable[[Scene], bool]) -> Scene:
-        deadline = self._display.seconds + _PATIENCE_SECONDS
-        while not is_seen(scene := await self._look()):
-            if self._display.seconds > deadline:
-                raise OfferdError(f"the demo did not see {what} within {_PATIENCE_SECONDS} s")
-        return scene
-
-    async def _watch(self, seconds: float) -> list[Scene]:
-        end = self._display.seconds + seconds
-        scenes = [await self._look()]
-        while self._display.seconds < end:
-            scenes.append(await self._look())
-        return scenes
-
-    async def _look(self) -> Scene:
-        await asyncio.sleep(_LOOK_SECONDS)
-        scene = await self._stage.look()
-        self._display.draw(scene)
-        return scene
 
 
 def _running(scene: Scene, name: str) -> int:

@@ -1,0 +1,103 @@
+"""The demo's second half: unused room is lent, and taken back."""
+
+from dataclasses import dataclass, field
+
+from offerd.core.status import TaskState
+from offerd.demo.audience import Audience
+from offerd.demo.display import Display
+from offerd.demo.lending_stage import (
+    ADVERTISED_MIB,
+    AGENT,
+    FIRM_PEAK_MIB,
+    HISTORY_SECONDS,
+    HOST_MIB,
+    LOAN_USES_MIB,
+    LOANS,
+    WARM_UP_SECONDS,
+    LendingScene,
+    LendingStage,
+)
+from offerd.errors import OfferdError
+
+
+@dataclass(slots=True)
+class LendingSummary:
+    firm_mib: int = 0  # As measured, once it had grown.
+    firm_state: str = ""
+    evictions: list[str] = field(default_factory=list)
+    attempts: list[int] = field(default_factory=list)  # The one in which each loan finished.
+
+
+class LendingStory:
+    def __init__(self, stage: LendingStage, display: Display, summary: LendingSummary) -> None:
+        self._stage = stage
+        self._display = display
+        self._summary = summary
+        self._audience = Audience(stage.look, display.draw_lending)
+
+    async def play(self) -> None:
+        await self._lend()
+        await self._take_back()
+        await self._finish_later()
+
+    async def _lend(self) -> None:
+        self._display.heading("5. What is booked and unused is lent")
+        self._display.say(
+            f"A new master, and one agent, {AGENT}, that plays an idle host of {HOST_MIB} MiB. "
+            f"To be brief, a task's warm-up is {WARM_UP_SECONDS} s instead of 15 min, and the "
+            f"lending window {HISTORY_SECONDS} s instead of 24 h.",
+            "dim",
+        )
+        self._display.say(f"A firm task books all that {AGENT} offers, and idles.")
+        await self._stage.start_agent()
+        await self._stage.submit_firm()
+        await self._audience.until("the firm task start", lambda s: _firm_is(s, TaskState.RUNNING))
+        self._display.say(
+            f"{LOANS} revocable tasks arrive. Each takes {LOAN_USES_MIB} MiB, and holds it until "
+            "the demo lets it finish."
+        )
+        await self._stage.submit_loans()
+        await self._audience.until(
+            "revocable tasks fill the host", lambda scene: scene.loans_mib >= LOANS * LOAN_USES_MIB
+        )
+        self._display.confirm(f"all {LOANS} run inside the firm task's {ADVERTISED_MIB} MiB.")
+
+    async def _take_back(self) -> None:
+        self._display.heading("6. The owner gets it back")
+        self._display.say(f"The firm task wakes, and grows by {FIRM_PEAK_MIB} MiB.")
+        self._stage.firm.hold(FIRM_PEAK_MIB)
+        scene = await self._audience.until(
+            "revocable tasks make way",
+            lambda s: s.firm_mib >= FIRM_PEAK_MIB and s.firm_mib + s.loans_mib < HOST_MIB,
+        )
+        if not scene.evictions:
+            raise OfferdError("revocable tasks ended, and none of them was evicted")
+        self._summary.firm_mib, self._summary.evictions = round(scene.firm_mib), scene.evictions
+        self._display.say(scene.evictions[0], "yellow")
+        self._display.confirm(f"the agent evicted {len(scene.evictions)}, and they wait again.")
+
+    async def _finish_later(self) -> None:
+        self._display.heading("7. Evicted work finishes later")
+        self._display.say("The firm task ends, and the evicted ones start again by themselves.")
+        self._stage.firm.finish()
+        await self._audience.until(
+            "the evicted tasks return", lambda scene: scene.count(TaskState.RUNNING) == LOANS
+        )
+        self._stage.loans.finish()
+        scene = await self._audience.until(
+            "every task finish",
+            lambda s: _firm_is(s, TaskState.FINISHED) and s.count(TaskState.FINISHED) == LOANS,
+        )
+        assert scene.firm
+        if scene.firm.attempt > 1:
+            raise OfferdError("the firm task had to start again")
+        self._summary.firm_state = str(scene.firm.state)
+        attempts = self._summary.attempts = sorted(task.attempt for task in scene.loans)
+        self._display.confirm(
+            f"the firm task was never disturbed, and all {LOANS} revocable ones finished, "
+            f"with OFFERD_ATTEMPT at {', '.join(map(str, attempts))}."
+        )
+
+
+def _firm_is(scene: LendingScene, state: TaskState) -> bool:
+    return scene.firm is not None and scene.firm.state is state
