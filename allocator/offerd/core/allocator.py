@@ -10,6 +10,7 @@ from offerd.core.effects import Effect, SendOffers
 from offerd.core.handlers import (
     absence,
     agents,
+    drains,
     frameworks,
     jobs,
     launches,
@@ -21,6 +22,7 @@ from offerd.core.handlers import (
 )
 from offerd.core.handlers.restore import restore
 from offerd.core.rounds.round import is_due, run_round
+from offerd.core.runner import attempts
 from offerd.core.settings import Settings
 from offerd.core.state import State
 from offerd.core.validate import validate
@@ -29,8 +31,8 @@ HANDLERS: dict[type[events.Event], Callable[[State, Any], None]] = {
     events.AgentRegistered: agents.register,
     events.AgentDisconnected: absence.disconnect,
     events.AgentRemoved: absence.remove_on_request,
-    events.Drained: agents.drain,
-    events.Undrained: agents.undrain,
+    events.Drained: drains.drain,
+    events.Undrained: drains.undrain,
     events.LoadReported: agents.report_load,
     events.LaunchUpdated: tasks.update,
     events.FrameworkSubscribed: frameworks.subscribe,
@@ -47,6 +49,9 @@ HANDLERS: dict[type[events.Event], Callable[[State, Any], None]] = {
     events.Reconciled: tasks.reconcile,
     events.JobSubmitted: jobs.submit,
     events.JobKilled: jobs.kill,
+    events.JobScaled: jobs.scale,
+    events.JobRerun: jobs.rerun,
+    events.ScaleDownAdvised: drains.take_advice,
     events.MasterStalled: timers.make_up_for_stall,
     events.RoleSet: roles.set_role,
 }
@@ -72,20 +77,20 @@ class Allocator:
         """Apply one event, or raise an `OfferdError` and change nothing."""
         self.state.now_ms = now_ms
         HANDLERS[type(event)](self.state, event)
-        self._run_job_runners()
+        attempts.run_due(self.state)
 
     def settle(self, now_ms: int) -> list[Effect]:
         """Do what has fallen due, run a round if anything changed, and hand over the effects."""
         state = self.state
         state.now_ms = now_ms
         timers.run_due(state)
-        self._run_job_runners()
+        attempts.run_due(state)
         outgoing = []
         for offer in run_round(state):
             if not offer.seat.framework.info.runs_jobs:
                 outgoing.append(offer)
             elif offer.id in state.offers:  # Or it went with the first offer of its gang.
-                jobs.take_offer(state, offer)
+                attempts.take_offer(state, offer)
         # A firm launch of a runner's may have taken back a loan that was not even sent.
         if outgoing := [offer for offer in outgoing if offer.id in state.offers]:
             state.emit(SendOffers(outgoing))
@@ -99,9 +104,3 @@ class Allocator:
 
     def validate(self) -> None:
         validate(self.state)
-
-    def _run_job_runners(self) -> None:
-        if self.state.runner_inbox:
-            ended, self.state.runner_inbox = self.state.runner_inbox, []
-            for together in ended:
-                jobs.count_outcomes(self.state, together)

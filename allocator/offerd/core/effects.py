@@ -3,8 +3,8 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from offerd.core.books.parties import Offer
-from offerd.core.books.records import Record, Task
+from offerd.core.books.parties import Agent, Offer
+from offerd.core.books.records import Drain, Record, Task
 from offerd.core.command import Command
 from offerd.core.status import Status
 
@@ -42,6 +42,23 @@ class SendUpdate:
 
 
 @dataclass(frozen=True, slots=True)
+class SendDrain:
+    """Tell a framework that an agent is draining, or with None that it no longer is."""
+
+    framework_id: str
+    agent: Agent
+    drain: Drain | None
+
+
+@dataclass(frozen=True, slots=True)
+class Ended:
+    """It comes once for each launch, in the batch that stores the outcome."""
+
+    task: Task
+    user: str
+
+
+@dataclass(frozen=True, slots=True)
 class Dismiss:
     """A framework is gone for good."""
 
@@ -71,4 +88,16 @@ class Confirm:
     launch_id: str
 
 
-Effect = Save | Forget | SendOffers | Rescind | SendUpdate | Dismiss | Launch | Kill | Confirm
+Effect = (
+    Save
+    | Forget
+    | SendOffers
+    | Rescind
+    | SendUpdate
+    | SendDrain
+    | Ended
+    | Dismiss
+    | Launch
+    | Kill
+    | Confirm
+)

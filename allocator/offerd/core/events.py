@@ -10,6 +10,7 @@ from offerd.core.gate.load import Contention, History, Summary
 from offerd.core.resources import EMPTY, Resources
 from offerd.core.rules import NO_RULES, Rules
 from offerd.core.settings import RoleSettings
+from offerd.core.shrink.advice import Advice
 from offerd.core.status import Status, Usage
 
 DEFAULT_REFUSE_MS = 5000
@@ -36,6 +37,7 @@ class AgentRemoved:
 class Drained:
     agent_id: str
     reason: str = ""
+    within_ms: int | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -159,6 +161,23 @@ class JobKilled:
 
 
 @dataclass(frozen=True, slots=True)
+class JobScaled:
+    job_id: str
+    replicas: int
+
+
+@dataclass(frozen=True, slots=True)
+class JobRerun:
+    job_id: str
+    index: int | None = None  # None: every task that did not succeed.
+
+
+@dataclass(frozen=True, slots=True)
+class ScaleDownAdvised:
+    advice: Advice
+
+
+@dataclass(frozen=True, slots=True)
 class MasterStalled:
     """The master was frozen for so long, and could not have heard anyone return."""
 
@@ -192,6 +211,9 @@ Event = (
     | Reconciled
     | JobSubmitted
     | JobKilled
+    | JobScaled
+    | JobRerun
+    | ScaleDownAdvised
     | MasterStalled
     | RoleSet
 )

@@ -36,6 +36,13 @@ def check_role(role: str) -> str:
     return role
 
 
+def check_pattern(pattern: str) -> str:
+    """Of files in a task's sandbox."""
+    if check_name("output", pattern).startswith("/") or ".." in pattern.split("/"):
+        raise Invalid(f"the output {pattern!r} must lie within the task's own directory")
+    return pattern
+
+
 def is_within(role: str, ancestor: str) -> bool:
     """Whether `role` is `ancestor` or lies beneath it."""
     return role == ancestor or role.startswith(ancestor + "/")

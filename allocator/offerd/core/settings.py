@@ -76,6 +76,13 @@ class LendingSettings(Model):
         return {"cpus": self.cpus, "mem": self.mem}
 
 
+class ScaleDownSettings(Model):
+    every_ms: Duration = Field(default=60_000, alias="every")  # Zero: only when someone asks.
+    utilization: float = Field(default=0.5, ge=0, le=1)  # An agent booked beyond this stays.
+    unneeded_for_ms: Duration = Field(default=600_000, alias="unneeded_for")
+    min_agents: int = Field(default=0, ge=0)
+
+
 class TrackerSettings(Model):
     relations: int = Field(default=50, ge=1)
     expire_after_ms: Period = Field(default=3_600_000, alias="expire_after")
@@ -87,6 +94,7 @@ class Limits(Model):
     queued_tasks: int = Field(default=100_000_000, ge=1)
     open_jobs: int = Field(default=100_000, ge=1)
     frameworks: int = Field(default=10_000, ge=1)
+    shipped_mib: int = Field(default=256, ge=1)
     calls_per_second: float = Field(default=2000, gt=0)
     stream_calls_per_second: float = Field(default=20_000, gt=0)
 
@@ -141,6 +149,7 @@ class Settings(Model):
     limits: Limits = Limits()
     gate: GateSettings = GateSettings()
     lending: LendingSettings = LendingSettings()
+    scale_down: ScaleDownSettings = ScaleDownSettings()
     tracker: TrackerSettings = TrackerSettings()
     roles: tuple[RoleSettings, ...] = Field(default=(), alias="role")
     pools: tuple[PoolSettings, ...] = Field(default=(), alias="pool")

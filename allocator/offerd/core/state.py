@@ -20,6 +20,7 @@ from offerd.core.policy.quota import Quota
 from offerd.core.policy.roles import Roles
 from offerd.core.resources import Resources
 from offerd.core.settings import Settings
+from offerd.core.shrink.advice import Unneeded
 from offerd.core.sorter import Sorter
 from offerd.core.status import TaskState
 from offerd.core.tracker import Tracker
@@ -55,6 +56,7 @@ class State:
         self.filters = Filters()
         self.silent_agents: Deadlines[Agent] = PacedDeadlines(settings.unreachable_per_minute)
         self.unreachable_agents: Deadlines[Agent] = Deadlines()
+        self.drain_deadlines: Deadlines[Agent] = Deadlines()
         self.absent_frameworks: Deadlines[Framework] = Deadlines()
 
         self.offers: OrderedDict[str, Offer] = OrderedDict()  # The oldest first.
@@ -71,6 +73,9 @@ class State:
         self.queued_tasks: Counter[str] = Counter()  # Of jobs, by principal.
         self.job_tasks: dict[str, dict[int, Task]] = {}  # By job, then by index.
         self.requeued: dict[str, dict[int, Task]] = {}  # Likewise, in the order of their ends.
+        self.job_keys: dict[tuple[str, str], Job] = {}  # By principal and idempotency key.
+        self.dependents: dict[str, list[Job]] = {}  # By the job that they wait for.
+        self.jobs_due: Deadlines[Job] = Deadlines()  # For another look by their runner.
         self.runner_inbox: list[Sequence[Task]] = []  # Ended tasks and gangs, for the job runners.
 
         # What the next round must look at. Dicts serve as sets with a repeatable order.
@@ -88,6 +93,7 @@ class State:
         limits = settings.tracker.relations, settings.tracker.expire_after_ms
         self.offered: Tracker[Framework, Agent] = Tracker(*limits)
         self.used: Tracker[Framework, Agent] = Tracker(*limits)
+        self.unneeded = Unneeded(Tracker(*limits))
 
         self.offer_outcomes: Counter[str] = Counter()
         self.rejections: Counter[str] = Counter()  # By predicate.
@@ -118,6 +124,9 @@ class State:
         if framework_id not in self.frameworks:
             raise NotFound(f"framework {framework_id!r} is unknown, or was removed")
         return self.frameworks[framework_id]
+
+    def user_of(self, task: Task) -> str:
+        return self.jobs[task.job_id].user if task.job_id else task.principal
 
     def seat(self, framework: Framework, role: str) -> Seat:
         role = role or framework.info.roles[0]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import OrderedDict
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
@@ -82,6 +82,15 @@ class Tracker(Generic[User, Used]):
         relations = self.users.relations.get(user, OrderedDict())
         since_ms = now_ms - self._lifetime_ms
         return [used for used, seen in reversed(relations.items()) if seen.last_ms >= since_ms]
+
+    def users_of(self, used: Used, now_ms: int) -> list[User]:
+        relations = self.used.relations.get(used, OrderedDict())
+        return [user for user, seen in relations.items() if self._holds(seen.last_ms, now_ms)]
+
+    def has_dropped(self, users: Iterable[User], used: Iterable[Used], now_ms: int) -> bool:
+        """Whether any of these has dropped a relation that would still hold."""
+        times = [*map(self.users.dropped_ms.get, users), *map(self.used.dropped_ms.get, used)]
+        return any(each is not None and self._holds(each, now_ms) for each in times)
 
     def relations(self, now_ms: int) -> Iterator[tuple[User, Used, Relation]]:
         for user, relations in self.users.relations.items():

@@ -124,7 +124,9 @@ def _validate_tasks(state: State) -> None:
         assert job.live == sum(task.id in live or task.gang_id in state.gangs for task in own)
         assert state.requeued[job.id] == {task.index: task for task in own if task.requeued}
         assert job.requeued == len(state.requeued[job.id])
-        assert (job.id in state.past_jobs) == (not job.pending and not job.live)
+        assert (job.id in state.past_jobs) == (
+            not (job.pending or job.live or (job.service and not job.killed))
+        )
     open_jobs = [job for job in state.jobs.values() if job.ended_ms is None]
     assert +state.open_jobs == Counter(job.principal for job in open_jobs)
     queued = (Counter({job.principal: job.pending}) for job in open_jobs)

@@ -28,9 +28,11 @@ class Delivery:
                 for offer in offers:
                     self._offer(offer, state.settings.offer_timeout_ms / 1000)
             case effects.Launch():
-                self._launch(effect, state.epoch)
+                self._launch(effect, state)
             case effects.SendUpdate():
                 self._update(effect)
+            case effects.SendDrain():
+                self._drain(effect)
             case effects.Confirm(agent_id, launch_id):
                 self._agents.draft(agent_id).acknowledged_launch_ids.append(launch_id)
             case effects.Kill(agent_id, launch_id, grace_ms):
@@ -62,7 +64,7 @@ class Delivery:
         draft = self._frameworks.draft(offer.seat.framework.info.id, message.ByteSize())
         draft.events.add(offer=message)
 
-    def _launch(self, effect: effects.Launch, epoch: int) -> None:
+    def _launch(self, effect: effects.Launch, state: State) -> None:
         # The tasks of an array share one command, which may carry a large environment.
         if not self._last_command or self._last_command[0] is not effect.command:
             encoded = wire.encode_command(effect.command)
@@ -72,7 +74,8 @@ class Delivery:
         owner = self._registry.principals.get(task.principal)
         launch = self._agents.draft(task.agent_id, size).launches.add(
             launch_id=task.id,
-            epoch=epoch,
+            epoch=state.epoch,
+            bundle=state.jobs[task.job_id].bundle if task.job_id in state.jobs else "",
             resources=wire.encode_resources(task.resources),
             command=command,
             principal=task.principal,
@@ -96,3 +99,14 @@ class Delivery:
             update.revocable = task.revocable
             if usage := wire.encode_usage(task.usage):
                 update.usage.CopyFrom(usage)
+
+    def _drain(self, effect: effects.SendDrain) -> None:
+        drain, tasks = effect.drain, effect.agent.tasks.values()
+        notice = framework_pb2.DrainNotice(
+            agent=effect.agent.info.name,
+            reason=drain.reason if drain else "",
+            deadline_at=drain.deadline_ms / 1000 if drain and drain.deadline_ms else None,
+            task_ids=[task.name for task in tasks if task.framework_id == effect.framework_id],
+            cancelled=drain is None,
+        )
+        self._frameworks.draft(effect.framework_id, notice.ByteSize()).events.add(drain=notice)

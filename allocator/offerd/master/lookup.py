@@ -57,6 +57,22 @@ def find_work(state: State, text: str) -> Job | Task | Unplaced:
     return subject
 
 
+def find_job(state: State, text: str, principal: str, user: str = "") -> Job:
+    """As `find`, but a name means the caller's latest job of that name."""
+    own = (job for job in state.jobs.values() if job.principal == principal)
+    own = (job for job in own if not user or job.user == user)
+    if text not in state.jobs and (named := [job for job in own if job.name == text]):
+        return max(named, key=lambda job: job.serial)
+    try:
+        subject = find(state, text)
+    except NotFound:
+        hint = suggest(text, {job.name for job in list(state.jobs.values())[-1000:]})
+        raise NotFound(f"no job has the name or the id {text!r}{hint}") from None
+    if not isinstance(subject, Job):
+        raise Invalid(f"{text!r} is not a job")
+    return subject
+
+
 def find_agent(state: State, name: str) -> Agent:
     if name not in state.agents.by_name:
         raise NotFound(f"no agent is {name!r}{suggest(name, state.agents.by_name)}")

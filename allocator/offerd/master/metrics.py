@@ -15,6 +15,7 @@ from offerd.core.state import State
 from offerd.core.status import LIVE, TaskState
 from offerd.master.config import MetricsSettings
 from offerd.master.views.roles import list_roles
+from offerd.master.views.scale_down import removable
 
 _SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10)
 
@@ -51,6 +52,7 @@ class Metrics(Collector):
         yield from _promises(state)
         yield from _activity(state)
         yield from _lending(state)
+        yield from _scale_down(state)
         if len(state.agents) <= self._settings.max_agents:
             yield from _agents(state)
 
@@ -154,7 +156,10 @@ def _activity(state: State) -> Iterator[Metric]:
         "agents",
         "Agents by state.",
         ["state"],
-        (([each], agents[each]) for each in ("active", "draining", "disconnected", "unreachable")),
+        (
+            ([each], agents[each])
+            for each in ("active", "draining", "drained", "disconnected", "unreachable")
+        ),
     )
     counts = state.task_counts
     pending = sum(seat.pending for f in state.frameworks.values() for seat in f.seats.values())
@@ -195,6 +200,17 @@ def _lending(state: State) -> Iterator[Metric]:
     )
 
 
+def _scale_down(state: State) -> Iterator[Metric]:
+    ready = removable(state, state.settings.scale_down.unneeded_for_ms)
+    counts = {"unneeded": len(state.unneeded.since_ms), "removable": len(ready)}
+    yield _gauge(
+        "scale_down_agents",
+        "Agents that could all go together, and those of them for which that has held long enough.",
+        ["state"],
+        (([name], count) for name, count in counts.items()),
+    )
+
+
 def _agents(state: State) -> Iterator[Metric]:
     yield _gauge(
         "agent_risk",
@@ -216,6 +232,12 @@ def _agents(state: State) -> Iterator[Metric]:
             for agent in state.agents
             if agent.reported_ms is not None
         ),
+    )
+    yield _gauge(
+        "agent_unneeded_seconds",
+        "For how long the cluster could have done without an agent.",
+        ["agent"],
+        (([a.info.name], (state.now_ms - ms) / 1000) for a, ms in state.unneeded.since_ms.items()),
     )
 
 

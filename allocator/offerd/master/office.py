@@ -76,6 +76,8 @@ class Office:
             shell.agents.keep_alive(shell.flush_soon),
             shell.frameworks.keep_alive(shell.flush_soon),
             self._follow_store(shell),
+            shell.adviser.run(),
+            shell.collect_garbage(),
         )
 
     async def _follow_store(self, shell: Shell) -> None:

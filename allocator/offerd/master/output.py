@@ -2,8 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable
-from itertools import count
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from offerd.core.books.records import Job, Task
 from offerd.master.lookup import Unplaced, id_of
@@ -23,12 +22,6 @@ _MOST_READS = 256  # At a time, for one reader. This bounds the output that wait
 class OutputRelay:
     def __init__(self, shell: "Shell") -> None:
         self._shell = shell
-        self._read_ids = count(1)
-        self._answers: dict[tuple[str, int], asyncio.Future[OutputChunk]] = {}
-
-    def receive(self, agent_id: str, chunk: OutputChunk) -> None:
-        if answer := self._answers.pop((agent_id, chunk.read_id), None):
-            answer.set_result(chunk)
 
     async def relay(self, subject: Job | Task | Unplaced, follow: bool, send: Send) -> None:
         reads = asyncio.Semaphore(_MOST_READS)
@@ -36,7 +29,7 @@ class OutputRelay:
             await self._relay_attempts(subject, follow, send, reads)
             return
         if isinstance(subject, Job):
-            job_id, indexes = subject.id, range(subject.count)
+            job_id, indexes = subject.id, range(_first_kept(self._shell, subject), 2**62)
         else:
             job_id, indexes = subject.job.id, range(subject.index, subject.index + 1)
         turn, backlog = asyncio.Lock(), asyncio.Semaphore(_MOST_READS if follow else 1)
@@ -58,7 +51,7 @@ class OutputRelay:
         shell = self._shell
         for index in indexes:
             while (job := shell.state.jobs.get(job_id)) and index >= job.launched:
-                if not follow or not job.pending:
+                if not follow or not (job.count - job.launched - job.cancelled or _is_serving(job)):
                     return
                 with shell.watching(job_id) as changed:
                     await changed.wait()
@@ -110,27 +103,21 @@ class OutputRelay:
     async def _read(
         self, task: Task, stdout_offset: int, stderr_offset: int, wait: bool
     ) -> OutputChunk | None:
-        """None if the agent is not connected, or goes away before it answers."""
-        shell = self._shell
-        stream = shell.agents.streams.get(task.agent_id)
-        if stream is None:
-            return None
-        key = task.agent_id, next(self._read_ids)
-        answer = self._answers[key] = asyncio.Future()
-        shell.agents.draft(task.agent_id).reads.add(
-            read_id=key[1],
+        return await self._shell.output_reads.ask(
+            task.agent_id,
             launch_id=task.id,
             stdout_offset=stdout_offset,
             stderr_offset=stderr_offset,
             wait_seconds=_POLL_SECONDS if wait else 0,
         )
-        shell.flush_soon()
-        try:
-            either: list[asyncio.Future[Any]] = [answer, stream.closed]
-            await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
-        finally:
-            self._answers.pop(key, None)
-        return answer.result() if answer.done() else None
+
+
+def _first_kept(shell: "Shell", job: Job) -> int:
+    return min(shell.state.job_tasks[job.id], default=job.launched)
+
+
+def _is_serving(job: Job) -> bool:
+    return job.service is not None and not job.killed
 
 
 def _covered_bytes(chunk: OutputChunk) -> tuple[int, int]:

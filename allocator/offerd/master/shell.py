@@ -14,17 +14,22 @@ from offerd.core.events import Event, MasterStalled
 from offerd.core.state import State
 from offerd.errors import OfferdError, Unreachable
 from offerd.master.access.registry import Registry
+from offerd.master.accounts import Accounts
+from offerd.master.adviser import Adviser
+from offerd.master.bundles import Bundles
 from offerd.master.clock import now_ms
 from offerd.master.config import MasterConfig
 from offerd.master.delivery import Delivery
 from offerd.master.metrics import Metrics
 from offerd.master.output import OutputRelay
+from offerd.master.questions import Questions
 from offerd.master.stores import codec
 from offerd.master.stores.base import Store
 from offerd.master.streams import Peers, Stream
 from offerd.v1 import agent_pb2, framework_pb2
 
 _REPORTS_PER_HEARTBEAT = 3  # Answering every report would cost half as much again as taking it.
+_COLLECT_SECONDS = 600
 _PULSE_MS = 500  # While anyone is absent the master wakes this often, to notice its own stalls.
 
 _Commit = asyncio.Future[OfferdError | None]
@@ -60,7 +65,12 @@ class Shell:
         self.frameworks = Peers(framework_pb2.SubscribeResponse, config.heartbeat_ms / 1000, 1)
         self.registered_at: dict[str, tuple[str, int]] = {}  # Each agent's boot, and its own clock.
         self.registry = Registry(records, self.keep)
+        self.bundles = Bundles(records, self.keep)
+        self.accounts = Accounts(records, self._note)
+        self.output_reads = Questions[agent_pb2.OutputChunk](self.agents, "reads", self.flush_soon)
+        self.file_reads = Questions[agent_pb2.FileChunk](self.agents, "file_reads", self.flush_soon)
         self.relay = OutputRelay(self)
+        self.adviser = Adviser(self)
         self._core = core
         self._delivery = Delivery(self.agents, self.frameworks, self.registry)
         self._loop = asyncio.get_running_loop()
@@ -96,8 +106,18 @@ class Shell:
 
     def keep(self, record: codec.Stored, kept: bool = True) -> None:
         """Store or delete, in the next commit, a record that is not the core's."""
-        self._changes[codec.key_of(record)] = record if kept else None
+        self._note(record, kept)
         self.flush_soon()
+
+    def _note(self, record: codec.Stored, kept: bool) -> None:
+        self._changes[codec.key_of(record)] = record if kept else None
+
+    async def collect_garbage(self) -> None:
+        while True:
+            await asyncio.sleep(_COLLECT_SECONDS)
+            self.bundles.collect(self.state, now_ms())
+            self.accounts.collect(now_ms())
+            self.flush_soon()
 
     async def committed(self) -> None:
         """Wait until all that has been applied is stored. A reply waits for what it reflects."""
@@ -156,14 +176,14 @@ class Shell:
             raise self._bug
         with self.metrics.round_seconds.time():
             batch = self._core.settle(self._read_clock())
-        changes, self._changes = self._changes, {}
         for effect in batch:
-            if isinstance(effect, effects.Save):
-                changes[codec.key_of(effect.record)] = effect.record
-            elif isinstance(effect, effects.Forget):
-                changes[codec.key_of(effect.record)] = None
+            if isinstance(effect, effects.Save | effects.Forget):
+                self._note(effect.record, isinstance(effect, effects.Save))
+            elif isinstance(effect, effects.Ended):
+                self.accounts.settle(effect.task, effect.user)
             else:
                 self._delivery.draft(self.state, effect)
+        changes, self._changes = self._changes, {}
         sealed: list[Stream[Any]] = [*self.agents.seal(), *self.frameworks.seal()]
         if changes:
             await self.store.commit(

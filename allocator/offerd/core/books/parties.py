@@ -53,7 +53,7 @@ class Agent:
     @property
     def state(self) -> str:
         if self.connected:
-            return "draining" if self.drain else "active"
+            return "active" if not self.drain else "draining" if self.tasks else "drained"
         return "unreachable" if self.unreachable else "disconnected"
 
     @property
@@ -109,8 +109,8 @@ class Seat:
     node: Node[Seat] = field(init=False)
     twin: Seat = field(init=False)
     suppressed: bool = False
-    waiting: SortedKeyList[Request, int] = field(
-        default_factory=lambda: SortedKeyList(key=attrgetter("serial"))
+    waiting: SortedKeyList[Request, tuple[int, int]] = field(
+        default_factory=lambda: SortedKeyList(key=attrgetter("precedence"))
     )
     declines: dict[Agent, int] = field(default_factory=dict)  # In a row, with no launch between.
     most_declined: dict[Agent, Resources] = field(default_factory=dict)  # Since a launch or revive.

@@ -36,6 +36,8 @@ class Drain:
 
     id: str  # The agent's.
     reason: str = ""
+    since_ms: int = 0
+    deadline_ms: int | None = None  # When what still runs there is stopped.
 
 
 @dataclass(frozen=True, slots=True)
@@ -74,6 +76,7 @@ class Request:
     total: int
     serial: int  # Older requests have lower numbers, and are served first.
     rules: Rules = NO_RULES
+    priority: Annotated[int, Field(exclude=True)] = 0  # Higher ones are served first.
     launched: int = 0
     offered: Annotated[int, Field(exclude=True)] = 0
     waiting_since_ms: Annotated[int, Field(exclude=True)] = 0  # Since its last offer, if any.
@@ -82,6 +85,10 @@ class Request:
     @property
     def id(self) -> str:
         return f"{self.framework_id}/{self.name}"
+
+    @property
+    def precedence(self) -> tuple[int, int]:
+        return -self.priority, self.serial
 
     @property
     def unplaced(self) -> int:
@@ -121,9 +128,11 @@ class Task:
     hostname: str = ""
     pools: tuple[str, ...] = ()  # The names of those that it draws on.
     request: str = ""  # The name of the request that it was launched for, if any.
+    rules: Rules | None = None  # That request's, if it had any. A job keeps its own.
     job_id: str = ""
     index: int = 0
     earlier: tuple[Attempt, ...] = ()  # The latest few.
+    failures: int = 0  # Of the earlier runs, those that used up a retry.
     requeued: bool = False  # It has ended, and its job will run it again.
     gang_id: str = ""
     rank: int = 0
@@ -147,6 +156,16 @@ class Task:
         return Attempt(self.attempt, *where, *when, self.status)
 
 
+@dataclass(slots=True)
+class Service:
+    """Each start of a replica takes the job's next index, so a replacement can overlap it."""
+
+    replicas: int
+    ready_after_ms: int = 5000  # A replacement runs this long before the one it replaces stops.
+    crashes: int = 0  # In a row.
+    paused_until_ms: int = 0
+
+
 @dataclass(eq=False, slots=True)
 class Job:
     """`count` tasks of one command. Those that wait have no record of their own."""
@@ -160,9 +179,17 @@ class Job:
     count: int = 1
     rules: Rules = NO_RULES
     principal: str = ""
+    max_running: int = 0  # Zero: no cap.
+    retries: int = 0  # For each task.
+    priority: int = 0  # Among its user's jobs in its role.
+    after: tuple[str, ...] = ()  # The jobs that have yet to succeed before it starts.
+    service: Service | None = None
+    key: str = ""  # Submitting it again under this key changes nothing.
+    bundle: str = ""  # The hash of the directory that it ships.
+    outputs: tuple[str, ...] = ()  # Patterns for what `offerd fetch` brings back.
     submitted_ms: int = 0
     serial: int = 0
-    killed: bool = False
+    killed: Status | None = None  # How those that it had yet to place ended.
     launched: int = 0  # Indexes that have had a first attempt.
     requeued: int = 0  # Of those, how many wait for another.
     cancelled: int = 0  # Killed before they were placed.
@@ -170,6 +197,7 @@ class Job:
     first_failure: Status | None = None
     usage: Usage | None = None
     ended_ms: int | None = None
+    counted_pending: Annotated[int, Field(exclude=True)] = 0  # In its principal's queued tasks.
 
     @property
     def pending(self) -> int:
@@ -179,8 +207,12 @@ class Job:
     def live(self) -> int:
         return self.launched - self.requeued - sum(self.outcomes.values())
 
+    @property
+    def succeeded(self) -> bool:
+        return self.outcomes.get(TaskState.FINISHED, 0) == self.count
+
     def task_name(self, index: int) -> str:
-        return self.id if self.count == 1 else f"{self.id}.{index}"
+        return self.id if self.count == 1 and not self.service else f"{self.id}.{index}"
 
 
 Record = AgentInfo | Drain | RoleChange | FrameworkInfo | Request | Task | Job

@@ -73,6 +73,10 @@ def remove(state: State, agent: Agent, reason: str) -> None:
             seat.forget_declines(agent)
     if agent.drain:
         state.emit(Forget(agent.drain))
+    else:
+        state.unneeded.note_leaving(agent, state.now_ms)
+    state.unneeded.forget_landings(agent)
+    state.drain_deadlines.cancel(agent)
     state.gained.pop(agent, None)
     state.cooling.pop(agent, None)
     end(state, agent)

@@ -1,14 +1,12 @@
-"""Agents register, report their load, and are drained."""
+"""Agents register, and report their load."""
 
 from offerd.core.books.parties import Agent
-from offerd.core.books.records import AgentInfo, Drain, Task
+from offerd.core.books.records import AgentInfo, Task
 from offerd.core.books.table import own_part
-from offerd.core.effects import Forget, Kill, Save
+from offerd.core.effects import Kill, Save
 from offerd.core.events import (
     AgentRegistered,
-    Drained,
     LoadReported,
-    Undrained,
 )
 from offerd.core.gate.load import GATED, Measurement
 from offerd.core.handlers import absence, offers, tasks
@@ -146,19 +144,3 @@ def review_load(state: State, agent: Agent) -> None:
         state.demand_changed = True  # It may have become too loaded to be worth holding.
     state.lender.notice(agent)
     offers.rescind_unsafe_loans(state, agent, "the risk of overload has risen")
-
-
-def drain(state: State, event: Drained) -> None:
-    agent = state.agents.by_id[event.agent_id]
-    record = Drain(event.agent_id, event.reason and check_name("reason", event.reason))
-    state.agents.set_drain(agent, record)
-    offers.rescind_all(state, agent, "its agent is draining")
-    state.emit(Save(record))
-
-
-def undrain(state: State, event: Undrained) -> None:
-    agent = state.agents.by_id[event.agent_id]
-    if agent.drain:
-        state.emit(Forget(agent.drain))
-        state.agents.set_drain(agent, None)
-        state.reopen(agent)

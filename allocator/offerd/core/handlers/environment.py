@@ -20,7 +20,8 @@ def task_environment(state: State, task: Task) -> dict[str, str]:
         env["OFFERD_JOB_ID"] = task.job_id
         env["OFFERD_TASK_INDEX"] = str(task.index)
         env["OFFERD_ATTEMPT"] = str(task.attempt)
-        env["OFFERD_TASK_COUNT"] = str(state.jobs[task.job_id].count)
+        job = state.jobs[task.job_id]
+        env["OFFERD_TASK_COUNT"] = str(job.service.replicas if job.service else job.count)
     if task.gang_id:
         gang = state.gangs[task.gang_id]
         gang.env = gang.env or _gang_environment(gang.members)

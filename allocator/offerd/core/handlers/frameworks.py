@@ -17,7 +17,7 @@ from offerd.core.events import (
     TornDown,
 )
 from offerd.core.fields import MAX_WEIGHT
-from offerd.core.handlers import offers, roles, tasks
+from offerd.core.handlers import drains, offers, roles, tasks
 from offerd.core.names import check_name, check_role
 from offerd.core.resources import MILLI
 from offerd.core.sorter import Sorter
@@ -47,6 +47,7 @@ def subscribe(state: State, event: FrameworkSubscribed) -> None:
     for request in framework.requests.values():
         offers.queue(state, framework, request)  # It may have opted in to loans, or out.
     tasks.reconcile(state, Reconciled(info.id))
+    drains.remind(state, framework)
 
 
 def _check(event: FrameworkSubscribed, framework: Framework | None) -> None:

@@ -1,77 +1,68 @@
-"""The job runner: a framework like any other, one for each user and role, with a request a job."""
+"""What users do to their jobs."""
 
-from collections.abc import Sequence
-from hashlib import sha256
-from itertools import islice
-
-from offerd.core.books.parties import Offer
-from offerd.core.books.records import FrameworkInfo, Job, Request, Task
-from offerd.core.effects import Forget, Save
-from offerd.core.events import (
-    Accepted,
-    Acknowledged,
-    FrameworkSubscribed,
-    JobKilled,
-    JobSubmitted,
-    TaskSpec,
-    TornDown,
-)
-from offerd.core.handlers import frameworks, launches, offers, requests, tasks
-from offerd.core.names import check_name, check_role
+from offerd.core.books.records import Job, Task
+from offerd.core.events import JobKilled, JobRerun, JobScaled, JobSubmitted
+from offerd.core.handlers import requests, tasks
+from offerd.core.names import check_name, check_pattern, check_role
+from offerd.core.runner import attempts, demand, roster
 from offerd.core.state import State
 from offerd.core.status import Reason, Status, TaskState
 from offerd.errors import Invalid, NotFound, OverLimit
 
 JOB_ID_DIGITS = 8
 MAX_COUNT = 100_000_000
-_KEPT_ATTEMPTS = 10
+MAX_REPLICAS = 10_000
+MAX_LISTED = 1000  # Dependencies, and patterns of outputs.
 CANCELLED = Status(TaskState.KILLED, None, Reason.KILLED, "it was killed before it started")
-
-
-def runner_id(user: str, role: str) -> str:
-    return sha256(f"{user}\0{role}".encode()).hexdigest()[:12]
-
-
-def runner_name(job: Job) -> str:
-    return f"jobs:{job.user}"
 
 
 def submit(state: State, event: JobSubmitted) -> None:
     job = event.job
-    _check(state, job)
-    if runner_id(job.user, job.role) not in state.frameworks:
-        runner = FrameworkInfo(
-            runner_id(job.user, job.role),
-            runner_name(job),
-            (job.role,),
-            declares_requests=True,
-            runs_jobs=True,
-            accepts_revocable=True,
-            principal=job.principal,
-        )
-        frameworks.subscribe(state, FrameworkSubscribed(runner))
+    check(state, job)
+    roster.runner_of(state, job)
+    job.after = _unmet(state, job)
     job.submitted_ms, job.serial = state.now_ms, state.next_serial()
-    enter(state, job)
-    want(state, job)
-    state.emit(Save(job))
+    roster.enter(state, job)
+    demand.review(state, job)
 
 
-def enter(state: State, job: Job) -> None:
-    state.jobs[job.id], state.job_tasks[job.id], state.requeued[job.id] = job, {}, {}
-    state.jobs_by_runner[runner_id(job.user, job.role)] += 1
-    state.open_jobs[job.principal] += job.ended_ms is None
-    state.queued_tasks[job.principal] += job.pending
-
-
-def _check(state: State, job: Job) -> None:
+def check(state: State, job: Job) -> None:
     check_name("job name", job.name)
     check_name("user", job.user)
     check_role(job.role)
     requests.check_wish(state, job.shape, job.role, job.rules)
-    if job.count % (job.rules.gang or 1):
-        raise Invalid(f"{job.count} tasks are no whole number of gangs of {job.rules.gang}")
+    if job.key:
+        check_name("idempotency key", job.key)
+    if max(len(job.after), len(job.outputs)) > MAX_LISTED:
+        raise Invalid(f"a job names at most {MAX_LISTED} jobs to run after, and as many outputs")
+    for pattern in job.outputs:
+        check_pattern(pattern)
+    _unmet(state, job)
+    if job.service:
+        _check_service(job, job.service.replicas)
+    else:
+        _check_array(job)
+    _check_limits(state, job)
+
+
+def _check_array(job: Job) -> None:
+    gang = job.rules.gang or 1
     if not 1 <= job.count <= MAX_COUNT:
         raise Invalid(f"a job has from 1 to {MAX_COUNT:,} tasks, not {job.count:,}")
+    if job.count % gang:
+        raise Invalid(f"{job.count} tasks are no whole number of gangs of {gang}")
+    if 0 < job.max_running < gang:
+        raise Invalid(f"a gang of {gang} can never start with max_running {job.max_running}")
+
+
+def _check_service(job: Job, replicas: int) -> None:
+    if not 0 <= replicas <= MAX_REPLICAS:
+        raise Invalid(f"a service has from 0 to {MAX_REPLICAS:,} replicas, not {replicas:,}")
+    if job.rules.gang or job.max_running or job.retries:
+        raise Invalid("a service is always restarted, and takes no gang, max_running or retries")
+
+
+def _check_limits(state: State, job: Job) -> None:
     limits, queued = state.settings.limits, state.queued_tasks[job.principal]
     if state.open_jobs[job.principal] >= limits.open_jobs:
         raise OverLimit(
@@ -85,138 +76,81 @@ def _check(state: State, job: Job) -> None:
         )
 
 
-def want(state: State, job: Job) -> None:
-    """Bring the job's request in line with what it has yet to launch."""
-    runner = state.frameworks[runner_id(job.user, job.role)]
-    if not job.pending and job.id not in runner.requests:
-        return
-    request = runner.requests.get(job.id) or Request(
-        runner.info.id, job.id, job.role, job.shape, 0, job.serial, job.rules
-    )
-    runner.requests[job.id], request.total = request, request.launched + job.pending
-    offers.queue(state, runner, request)
-    if not job.pending:
-        del runner.requests[job.id]
-
-
-def take_offer(state: State, offer: Offer) -> None:
-    assert offer.request
-    job, held = state.jobs[offer.request.name], offer.gang or [offer]
-    count, requeued = sum(each.task_count for each in held), state.requeued[job.id]
-    earlier = {index: requeued.pop(index) for index in list(islice(requeued, count))}
-    for task in earlier.values():
-        del offer.seat.framework.tasks[task.name], state.tasks[task.id]
-        state.emit(Forget(task))
-    fresh = range(job.launched, job.launched + count - len(earlier))
-    job.launched, job.requeued = fresh.stop, len(requeued)
-    state.queued_tasks[job.principal] -= count
-    indexes = [*earlier, *fresh]
-    specs = [TaskSpec(job.task_name(index), job.command) for index in indexes]
-    accept = Accepted(offer.request.framework_id, [each.id for each in held], specs)
-    for index, task in zip(indexes, launches.book_tasks(state, accept), strict=True):
-        task.job_id, task.index, task.command, task.principal = job.id, index, None, job.principal
-        if before := earlier.get(index):
-            task.earlier = (*before.earlier, before.as_attempt())[-_KEPT_ATTEMPTS:]
-        state.job_tasks[job.id][index] = task
-        tasks.launch(state, task)
-    want(state, job)
-    state.emit(Save(job))
-
-
-def count_outcomes(state: State, ended: Sequence[Task]) -> None:
-    """Take note of one task, or of a whole gang, which runs again whole or not at all."""
-    job = state.jobs[ended[0].job_id]
-    again = not job.killed and _deserves_another_run(ended)
-    for task in sorted(
-        ended, key=lambda each: not again and each.status.reason == Reason.GANG_FAILED
-    ):
-        if task.usage:
-            job.usage = job.usage + task.usage if job.usage else task.usage
-        if again:
-            _set_requeued(state, job, task, True)
-        else:
-            _count(state, job, task)
-    if again:
-        want(state, job)
-    _save(state, job)
-
-
-def _deserves_another_run(ended: Sequence[Task]) -> bool:
-    if any(task.kill_requested and not task.kill_cause for task in ended):
-        return False  # Its owner has killed it.
-    return any(task.status.reason == Reason.EVICTED for task in ended)
-
-
-def _set_requeued(state: State, job: Job, task: Task, requeued: bool) -> None:
-    queue, task.requeued = state.requeued[job.id], requeued
-    if requeued:
-        queue[task.index] = task
-    else:
-        del queue[task.index]
-    state.queued_tasks[job.principal] += len(queue) - job.requeued
-    job.requeued = len(queue)
-    state.emit(Save(task))
-
-
-def _count(state: State, job: Job, task: Task) -> None:
-    outcome = task.status.state
-    job.outcomes[outcome] = job.outcomes.get(outcome, 0) + 1
-    if outcome is not TaskState.FINISHED:
-        job.first_failure = job.first_failure or task.status
-    tasks.acknowledge(state, Acknowledged(task.framework_id, [task.name]))
+def _unmet(state: State, job: Job) -> tuple[str, ...]:
+    earlier = [_known(state, job_id) for job_id in dict.fromkeys(job.after)]
+    for each in earlier:
+        if each.service:
+            raise Invalid(f"job {each.id} is a service, and never finishes: nothing can follow it")
+        if each.ended_ms is not None and not each.succeeded:
+            raise Invalid(f"it is to run after job {each.id}, which failed; rerun that one first")
+    return tuple(each.id for each in earlier if each.ended_ms is None)
 
 
 def kill(state: State, event: JobKilled) -> None:
-    job = state.jobs.get(event.job_id)
-    if job is None:
-        raise NotFound(f"job {event.job_id!r} is unknown, or was forgotten")
+    job = _known(state, event.job_id)
     if job.ended_ms is not None:
         return
-    launched = state.job_tasks[job.id]
-    doomed = list(launched.values())
     if event.index is None:
-        job.killed = True
-        if unplaced := job.pending - job.requeued:
-            state.queued_tasks[job.principal] -= unplaced
-            job.cancelled, job.first_failure = unplaced, job.first_failure or CANCELLED
-    elif (named := launched[event.index]).requeued and named.gang_id:
-        doomed = [task for task in doomed if task.gang_id == named.gang_id]
-    else:
-        doomed = [named]
-    for task in doomed:
+        demand.cancel_unplaced(job, CANCELLED)
+    for task in _chosen(state, job, event.index):
         if task.requeued:
-            _set_requeued(state, job, task, False)
-            _count(state, job, task)
-        tasks.kill(state, task)
-    want(state, job)
-    _save(state, job)
+            attempts.count_outcome(state, job, task)
+        elif event.index in (None, task.index):  # The rest of its gang follows by itself.
+            tasks.kill(state, task)
+    demand.review(state, job)
 
 
-def _save(state: State, job: Job) -> None:
-    state.emit(Save(job))
-    if job.pending or job.live:
-        return
-    job.ended_ms = state.now_ms
-    state.past_jobs[job.id] = job
-    state.open_jobs[job.principal] -= 1
-    while len(state.past_jobs) > state.settings.keep_jobs:
-        _forget(state, next(iter(state.past_jobs.values())))
+def scale(state: State, event: JobScaled) -> None:
+    job = _known(state, event.job_id)
+    if job.service is None:
+        raise Invalid(f"job {job.id} is not a service, so it has no replicas to scale")
+    if job.killed:
+        raise Invalid(f"service {job.id} was killed; submit it again")
+    _check_service(job, event.replicas)
+    job.service.replicas = event.replicas
+    demand.review(state, job)
 
 
-def forget_old(state: State) -> None:
-    before_ms = state.now_ms - state.settings.keep_for_ms
-    while (job := next(iter(state.past_jobs.values()), None)) and (job.ended_ms or 0) < before_ms:
-        _forget(state, job)
+def rerun(state: State, event: JobRerun) -> None:
+    """Run again, with fresh retries, what did not succeed."""
+    job = _known(state, event.job_id)
+    if job.service:
+        raise Invalid(f"job {job.id} is a service, whose replicas are restarted anyway")
+    ended = [task for task in _chosen(state, job, event.index) if task.acknowledged]
+    failed = {
+        task.gang_id or task.id for task in ended if task.status.state is not TaskState.FINISHED
+    }
+    again = [task for task in ended if (task.gang_id or task.id) in failed]
+    cancelled = job.cancelled if event.index is None else 0
+    if not again and not cancelled:
+        raise Invalid(f"job {job.id} has no such task that has failed, and is still remembered")
+    if len(again) % (job.rules.gang or 1):
+        raise Invalid(f"part of a gang of job {job.id} ended too long ago to be remembered")
+    job.after = _unmet(state, job)
+    job.cancelled -= cancelled
+    job.killed = job.killed if job.cancelled else None
+    roster.reopen(state, job)
+    for task in again:
+        del state.past_tasks[task.id]
+        task.acknowledged, task.failures = False, 0
+        roster.runner_of(state, job).tasks[task.name] = task
+        job.outcomes[task.status.state] -= 1
+        attempts.requeue(state, job, task)
+    if not job.cancelled and sum(job.outcomes.values()) == job.outcomes.get(TaskState.FINISHED, 0):
+        job.first_failure = None
+    demand.review(state, job)
 
 
-def _forget(state: State, job: Job) -> None:
-    for task in list(state.job_tasks[job.id].values()):
-        tasks.forget(state, task)
-    del state.jobs[job.id], state.past_jobs[job.id], state.job_tasks[job.id]
-    del state.requeued[job.id]
-    state.emit(Forget(job))
-    runner = runner_id(job.user, job.role)
-    state.jobs_by_runner[runner] -= 1
-    if not state.jobs_by_runner[runner]:
-        del state.jobs_by_runner[runner]
-        frameworks.tear_down(state, TornDown(runner, "its last job was forgotten"))
+def _chosen(state: State, job: Job, index: int | None) -> list[Task]:
+    """All the job's tasks by index, or one of them with its gang."""
+    own = state.job_tasks[job.id]
+    if index is not None and not own[index].gang_id:
+        return [own[index]]
+    by_index = [own[each] for each in sorted(own)]
+    return [task for task in by_index if index is None or task.gang_id == own[index].gang_id]
+
+
+def _known(state: State, job_id: str) -> Job:
+    if job_id not in state.jobs:
+        raise NotFound(f"job {job_id!r} is unknown, or was forgotten")
+    return state.jobs[job_id]

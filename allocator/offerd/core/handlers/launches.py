@@ -10,6 +10,7 @@ from offerd.core.events import Accepted, Declined, TaskSpec
 from offerd.core.handlers import offers, tasks
 from offerd.core.names import check_name
 from offerd.core.resources import EMPTY, Resources, take
+from offerd.core.rules import NO_RULES
 from offerd.core.state import State
 from offerd.errors import Invalid, StaleOffer
 
@@ -141,6 +142,7 @@ def _new_task(state: State, offer: Offer, spec: TaskSpec, resources: Resources) 
         command=spec.command,
         principal=framework.info.principal,
         revocable=offer.seat.borrows,
+        rules=offer.request.rules if offer.request and offer.request.rules != NO_RULES else None,
         profile=offer.request.rules.profile if offer.request else None,
         at_most_once=spec.command.at_most_once,
         hostname=agent.info.hostname or agent.info.name,

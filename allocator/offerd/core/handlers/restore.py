@@ -12,7 +12,8 @@ from offerd.core.books.records import (
     RoleChange,
     Task,
 )
-from offerd.core.handlers import absence, agents, frameworks, jobs, offers, roles, tasks
+from offerd.core.handlers import absence, agents, drains, frameworks, offers, roles, tasks
+from offerd.core.runner import demand, roster
 from offerd.core.state import State
 
 # Each refers only to those before it.
@@ -26,7 +27,7 @@ def restore(state: State, records: Sequence[Record]) -> None:
             case AgentInfo():
                 absence.begin(state, agents.add(state, record))
             case Drain():
-                state.agents.set_drain(state.agents.by_id[record.id], record)
+                drains.begin(state, state.agents.by_id[record.id], record)
             case FrameworkInfo(runs_jobs=True):
                 frameworks.add(state, record).connected = True
             case FrameworkInfo():
@@ -34,16 +35,18 @@ def restore(state: State, records: Sequence[Record]) -> None:
             case Request():
                 _restore_request(state, record)
             case Job():
-                jobs.enter(state, record)
-                if record.ended_ms is not None:
-                    state.past_jobs[record.id] = record
+                roster.enter(state, record)
             case Task():
                 _restore_task(state, record)
     _restore_gangs(state)
     for job in state.jobs.values():
         state.serial = max(state.serial, job.serial)
+        state.job_tasks[job.id] = dict(sorted(state.job_tasks[job.id].items()))
         _order_requeued(state.requeued[job.id])
-        jobs.want(state, job)
+        if job.ended_ms is None:
+            demand.declare(state, job)
+        if job.ended_ms is None and job.service:
+            state.jobs_due.set(job, state.now_ms)
 
 
 def _precedence(record: Record) -> tuple[int, int]:

@@ -7,7 +7,7 @@ from offerd.core.books.parties import Agent
 from offerd.core.books.records import Task
 from offerd.core.books.refusals import end_outgrown_waits
 from offerd.core.durations import format_duration
-from offerd.core.effects import Confirm, Forget, Kill, Launch, Save, SendUpdate
+from offerd.core.effects import Confirm, Ended, Forget, Kill, Launch, Save, SendUpdate
 from offerd.core.events import Acknowledged, KillAsked, LaunchUpdated, Reconciled
 from offerd.core.handlers import offers
 from offerd.core.handlers.environment import task_environment
@@ -99,8 +99,10 @@ def advance(state: State, task: Task, status: Status) -> None:
     if framework and not framework.info.runs_jobs:
         state.emit(SendUpdate(task.framework_id, task.name, status, task))
     if not status.state.terminal:
+        notify_service(state, task)
         return
     task.ended_ms = state.now_ms
+    state.emit(Ended(task, state.user_of(task)))
     _free(state, task, state.agents.by_id[task.agent_id])
     together = _leave_gang(state, task) if task.gang_id else [task]
     if framework is None:
@@ -110,6 +112,11 @@ def advance(state: State, task: Task, status: Status) -> None:
     seat.sorter.release(seat.node, task.resources.quantities)
     if framework.info.runs_jobs and together:
         state.runner_inbox.append(together)
+
+
+def notify_service(state: State, task: Task) -> None:
+    if task.job_id and (job := state.jobs[task.job_id]).service:
+        state.jobs_due.set(job, state.now_ms)
 
 
 def _free(state: State, task: Task, agent: Agent) -> None:

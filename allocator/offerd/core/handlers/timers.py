@@ -1,7 +1,8 @@
 """What the passing of time does."""
 
 from offerd.core.events import MasterStalled, TornDown
-from offerd.core.handlers import absence, agents, frameworks, jobs, offers, tasks
+from offerd.core.handlers import absence, agents, drains, frameworks, offers, tasks
+from offerd.core.runner import roster
 from offerd.core.state import State
 
 
@@ -13,6 +14,8 @@ def next_due_ms(state: State) -> int | None:
         state.filters.deadlines.next_ms,
         state.gate.deadlines.next_ms,
         state.time_limits.next_ms,
+        state.drain_deadlines.next_ms,
+        state.jobs_due.next_ms,
         state.next_overdue_ms,
         *(each.next_ms for each in state.absences),
     )
@@ -24,6 +27,7 @@ def run_due(state: State) -> None:
     offers.expire(state)
     offers.ripen(state)
     tasks.enforce_time_limits(state)
+    drains.enforce_deadlines(state)
     if state.next_overdue_ms is not None and state.next_overdue_ms <= now_ms:
         state.demand_changed = True
     if state.cooling and state.cool_until_ms <= now_ms:
@@ -38,7 +42,7 @@ def run_due(state: State) -> None:
         frameworks.tear_down(state, TornDown(framework.info.id, reason))
     state.offered.sweep(now_ms)
     state.used.sweep(now_ms)
-    jobs.forget_old(state)
+    roster.forget_old(state)
     tasks.forget_old(state)
 
 

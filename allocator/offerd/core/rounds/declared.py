@@ -9,6 +9,7 @@ from offerd.core.handlers import offers
 from offerd.core.placement.ask import Ask
 from offerd.core.placement.candidates import Pick
 from offerd.core.placement.placer import Placer, Search, try_gang
+from offerd.core.placement.predicates import eligible
 from offerd.core.placement.query import Query
 from offerd.core.rounds.dead_ends import DeadEnds
 from offerd.core.rounds.holdable import Holdable
@@ -65,6 +66,8 @@ class DeclaredOffers:
         tasks = query.ask.at_once
         if query.is_barred:
             return ()
+        if self._state.unneeded.landings and (planned := self._as_planned(query, request)):
+            return (planned,)
         if tasks not in search.failed and not self.dead_ends.is_still_stuck(request, query):
             if tasks == 1:
                 if picked := self.placer.pick(query, search):
@@ -75,6 +78,15 @@ class DeclaredOffers:
             search.failed.add(tasks)
             self.dead_ends.note_failure(request, query)
         return ()
+
+    def _as_planned(self, query: Query, request: Request) -> Pick | None:
+        """Where scale-down counted on a task of this request going, if that still holds."""
+        while agent := self._state.unneeded.next_landing((request.framework_id, request.name)):
+            if eligible(query)[agent.slot] and (cut := query.cut(agent)):
+                if query.tally:
+                    query.tally.add(agent)
+                return Pick(agent, cut)
+        return None
 
     def _offer(self, seat: Seat, request: Request, picks: Sequence[Pick]) -> None:
         state = self._state

@@ -7,15 +7,20 @@ from offerd.master.access.records import Kind, Principal
 OPEN_METHODS = frozenset({"/grpc.health.v1.Health/Check"})
 
 _ANYONE, _USERS = frozenset(Kind), frozenset({Kind.USER, Kind.OPERATOR})
-_VIEWS = "ListTasks ListAgents ListFrameworks ListRelations ListRoles ListPools Explain Watch"
-_OWN_WORK = "SubmitJob Kill ReadLogs"
+_FOR_USERS = (
+    *("SubmitJob", "PutBundle", "Scale", "Rerun", "Kill", "ReadLogs", "Fetch"),  # Their own work.
+    *("Watch", "Explain", "ListTasks", "ListJobs", "ListAgents", "ListFrameworks", "ListRelations"),
+    *("ListRoles", "ListPools", "GetUsage", "ScaleDown"),
+)
+_AGENTS = frozenset({Kind.AGENT, Kind.OPERATOR})
 # A method that is not named here is for operators alone.
 _ALLOWED = {
     "/grpc.reflection.v1alpha.ServerReflection/ServerReflectionInfo": _ANYONE,
     "/offerd.v1.OperatorService/GetCluster": _ANYONE,
-    "/offerd.v1.AgentService/Connect": frozenset({Kind.AGENT, Kind.OPERATOR}),
+    "/offerd.v1.AgentService/Connect": _AGENTS,
+    "/offerd.v1.AgentService/GetBundle": _AGENTS,
     "/offerd.v1.FrameworkService/Subscribe": _USERS,
-    **{f"/offerd.v1.OperatorService/{name}": _USERS for name in f"{_VIEWS} {_OWN_WORK}".split()},
+    **{f"/offerd.v1.OperatorService/{name}": _USERS for name in _FOR_USERS},
 }
 
 
@@ -39,6 +44,11 @@ def permitted_role(principal: Principal, role: str) -> str:
         own_roles = ", ".join(principal.roles)
         raise Forbidden(f"{principal.id} may not use role {role!r}, only {own_roles} and below")
     return role
+
+
+def user_name(principal: Principal, claimed: str) -> str:
+    """Operators may share one token, and so say who they are."""
+    return claimed if claimed and principal.kind is Kind.OPERATOR else principal.id
 
 
 def owns(principal: Principal, owner: str) -> bool:

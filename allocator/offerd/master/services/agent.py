@@ -15,6 +15,7 @@ from offerd.master.reports import decode_load
 from offerd.master.services.guard import Call, Service, rpc
 from offerd.master.shell import Shell
 from offerd.master.streams import Stream
+from offerd.rpc import BATCH_BYTES
 from offerd.v1 import agent_pb2, agent_pb2_grpc
 from offerd.version import VERSION
 
@@ -52,6 +53,12 @@ class AgentService(Service, agent_pb2_grpc.AgentServiceServicer):
             stream.close(None)
             if shell.agents.detach(info.id, stream):
                 _part(shell, info, first.register.transient)
+
+    @rpc
+    async def GetBundle(self, request: agent_pb2.GetBundleRequest, call: Call) -> None:
+        data = call.shell.bundles.get(request.bundle, request.principal).data
+        for start in range(0, len(data), BATCH_BYTES):
+            await call.write(agent_pb2.GetBundleResponse(data=data[start : start + BATCH_BYTES]))
 
 
 def _check_identity(call: Call, name: str) -> None:
@@ -113,7 +120,9 @@ def _receive(
     if message.HasField("load"):
         shell.apply(decode_load(agent_id, message.load))
     for chunk in message.output:
-        shell.relay.receive(agent_id, chunk)
+        shell.output_reads.receive(agent_id, chunk)
+    for piece in message.files:
+        shell.file_reads.receive(agent_id, piece)
 
 
 def _time_launch(shell: Shell, event: events.LaunchUpdated) -> None:

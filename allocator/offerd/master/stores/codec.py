@@ -9,6 +9,8 @@ from pydantic import TypeAdapter, ValidationError
 from offerd.core.books import records
 from offerd.errors import Invalid
 from offerd.master.access.records import AuditEntry, Principal
+from offerd.master.accounts import Account
+from offerd.master.bundles import Bundle
 
 FORMAT_VERSION = 1
 
@@ -20,12 +22,14 @@ class Header:
     epoch: int = 0  # Grows with each term of a leader.
 
 
-Stored = records.Record | Principal | AuditEntry | Header
+Stored = records.Record | Principal | AuditEntry | Account | Bundle | Header
 
 _KINDS: dict[type[Stored], str] = {
     Header: "cluster",
     Principal: "principal",
     AuditEntry: "audit",
+    Account: "account",
+    Bundle: "bundle",
     records.AgentInfo: "agent",
     records.Drain: "drain",
     records.RoleChange: "role",

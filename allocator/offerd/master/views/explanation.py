@@ -1,17 +1,22 @@
 """Puts the question "why is it waiting?" to the core's placement."""
 
+from collections import Counter
 from dataclasses import asdict
 
 from offerd import wire
 from offerd.core.books.parties import Framework, Seat
 from offerd.core.books.records import Job, Task
-from offerd.core.handlers.jobs import runner_id
 from offerd.core.handlers.requests import check_wish
 from offerd.core.names import DEFAULT_ROLE, check_role
 from offerd.core.placement.ask import Ask
 from offerd.core.placement.explain import explain
+from offerd.core.placement.feasibility import never_fits
+from offerd.core.placement.placer import try_placing
+from offerd.core.placement.standing import holds_ahead
 from offerd.core.resources import Resources
 from offerd.core.rules import Rules
+from offerd.core.runner.demand import why_held_back
+from offerd.core.runner.roster import runner_id
 from offerd.core.state import State
 from offerd.core.status import TaskState
 from offerd.errors import Invalid
@@ -23,6 +28,7 @@ _AWAITS_GPU = (
     "is staging, and stays so until its agent has a device for it: a process outside offerd may "
     "be using one, or tasks with fractions may have left none with enough room"
 )
+_MOST_PLACED = 2048
 _NOT_WAITING = "nothing is waiting; of one more such task, "
 
 
@@ -33,6 +39,8 @@ def explain_subject(state: State, subject: Subject) -> operator_pb2.ExplainRespo
             seat = _seat_for(state, runner, job.role, job.shape, job.rules)
             ask = Ask(job.shape, job.role, seat, job.rules, runner.requests.get(job.id))
             preface = _BEYOND_LIMIT if seat.borrows and not job.rules.revocable else ""
+            if held_back := why_held_back(state, job):
+                preface = f"{held_back}; otherwise, "
             return explain_ask(state, ask, job.pending, preface if job.pending else _NOT_WAITING)
         case Task() if subject.requeued:
             return explain_subject(state, state.jobs[subject.job_id])
@@ -60,6 +68,26 @@ def explain_hypothetical(
     seat = _seat_for(state, runner, role, shape, rules) if runner else None
     preface = _BEYOND_LIMIT if seat and seat.borrows and not rules.revocable else ""
     return explain_ask(state, Ask(shape, role, seat, rules), preface=preface)
+
+
+def dry_run(state: State, job: Job) -> tuple[Counter[str], operator_pb2.ExplainResponse]:
+    """Where its tasks would start now, if nobody else wanted the room."""
+    ask = _ask_of(state, job)
+    explained = explain_ask(state, ask)
+    most = min(job.count, job.max_running or job.count, explained.fits, _MOST_PLACED)
+    picks = try_placing(state, ask, holds_ahead(state, ask), most - most % ask.at_once)
+    return Counter(picked.agent.info.name for picked in picks), explained
+
+
+def warnings(state: State, job: Job) -> list[str]:
+    """A cluster may yet grow, so a job that cannot fit is still queued."""
+    return list(filter(None, [never_fits(state, _ask_of(state, job))]))
+
+
+def _ask_of(state: State, job: Job) -> Ask:
+    runner = state.frameworks.get(runner_id(job.user, job.role))
+    seat = _seat_for(state, runner, job.role, job.shape, job.rules) if runner else None
+    return Ask(job.shape, job.role, seat, job.rules)
 
 
 def _seat_for(state: State, runner: Framework, role: str, shape: Resources, rules: Rules) -> Seat:

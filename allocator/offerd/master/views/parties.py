@@ -39,6 +39,9 @@ def describe_agent(state: State, agent: Agent) -> operator_pb2.Agent:
         report_age_seconds=None if reported_ms is None else (state.now_ms - reported_ms) / 1000,
         load=load,
         busy_gpus=agent.busy_gpus,
+        drain_deadline_at=deadline_ms / 1000
+        if agent.drain and (deadline_ms := agent.drain.deadline_ms)
+        else None,
         isolation=info.isolation,
         lent=wire.encode_resources(agent.lent),
         lendable=amounts(state.lender.everything(agent).quantities),

@@ -7,7 +7,8 @@ from typing import NamedTuple
 from offerd import wire
 from offerd.core.books.parties import Framework
 from offerd.core.books.records import Attempt, Job, Task
-from offerd.core.handlers.jobs import CANCELLED, runner_id, runner_name
+from offerd.core.runner.demand import why_held_back
+from offerd.core.runner.roster import runner_id, runner_name
 from offerd.core.sizing import suggest_request
 from offerd.core.state import State
 from offerd.core.status import LIVE, Status, TaskState
@@ -26,7 +27,7 @@ def list_tasks(state: State, subject: Subject | None) -> Listing:
     if isinstance(subject, Task | Unplaced):
         return Listing(1, [subject])
     if isinstance(subject, Job):
-        placed = [task for _, task in sorted(state.job_tasks[subject.id].items())]
+        placed = launched_tasks(state, subject)
         total = len(placed) + subject.count - subject.launched
         return Listing(total, chain(placed, _unplaced(subject, subject.launched)))
     tasks, jobs = list(state.tasks.values()), list(state.jobs.values())
@@ -43,6 +44,10 @@ def list_tasks(state: State, subject: Subject | None) -> Listing:
     cancelled = [Unplaced(job, job.launched) for job in reversed(jobs) if job.cancelled]
     total = len(tasks) + sum(job.pending - job.requeued for job in jobs) + len(cancelled)
     return Listing(total, chain(live, *waiting, ended, cancelled))
+
+
+def launched_tasks(state: State, job: Job) -> list[Task]:
+    return [task for _, task in sorted(state.job_tasks[job.id].items())]
 
 
 def _unplaced(job: Job, first: int) -> Iterator[Unplaced]:
@@ -123,7 +128,7 @@ def _seconds(time_ms: int | None) -> float | None:
 def status_of(task: Task | Unplaced) -> Status:
     if isinstance(task, Task):
         return _PENDING if task.requeued else task.status
-    return CANCELLED if task.job.cancelled else _PENDING
+    return task.job.killed or _PENDING
 
 
 def progress(state: State, subject: Job | Task | Unplaced) -> operator_pb2.WatchResponse:
@@ -142,6 +147,8 @@ def progress(state: State, subject: Job | Task | Unplaced) -> operator_pb2.Watch
         failure = status if failed else None
         requested = subject.resources if isinstance(subject, Task) else subject.job.shape
     done = not any(count for each, count in counts.items() if not each.terminal)
+    if isinstance(subject, Job):
+        done = subject.ended_ms is not None  # A service may have no replicas.
     response = operator_pb2.WatchResponse(
         id=id_of(subject),
         total=sum(counts.values()),
@@ -154,3 +161,32 @@ def progress(state: State, subject: Job | Task | Unplaced) -> operator_pb2.Watch
     for each, count in counts.items():
         setattr(response, each, count)
     return response
+
+
+def list_jobs(state: State) -> list[Job]:
+    open_jobs = [job for job in state.jobs.values() if job.ended_ms is None]
+    return [*reversed(open_jobs), *reversed(state.past_jobs.values())]
+
+
+def describe_job(state: State, job: Job) -> operator_pb2.Job:
+    if job.ended_ms is None:
+        job_state = "running" if job.live else "pending"
+    else:
+        job_state = "killed" if job.killed else "finished" if job.succeeded else "failed"
+    service = None
+    if job.service:
+        seconds = job.service.ready_after_ms / 1000
+        service = operator_pb2.Service(replicas=job.service.replicas, ready_after_seconds=seconds)
+    return operator_pb2.Job(
+        id=job.id,
+        name=job.name,
+        user=job.user,
+        role=job.role,
+        state=job_state,
+        progress=progress(state, job),
+        submitted_at=job.submitted_ms / 1000,
+        ended_at=_seconds(job.ended_ms),
+        service=service,
+        priority=job.priority,
+        held_back=why_held_back(state, job),
+    )

@@ -1,0 +1,77 @@
+"""Takes an agent out of service."""
+
+from collections.abc import Iterable
+
+from offerd.core.books.parties import Agent, Framework
+from offerd.core.books.records import Drain
+from offerd.core.effects import Forget, Save, SendDrain
+from offerd.core.events import Drained, ScaleDownAdvised, Undrained
+from offerd.core.handlers import offers, tasks
+from offerd.core.names import check_name
+from offerd.core.state import State
+from offerd.core.status import Reason, Status, TaskState
+
+
+def drain(state: State, event: Drained) -> None:
+    """Draining it again changes the reason and the deadline."""
+    agent = state.agents.by_id[event.agent_id]
+    record = Drain(
+        event.agent_id,
+        event.reason and check_name("reason", event.reason),
+        agent.drain.since_ms if agent.drain else state.now_ms,
+        None if event.within_ms is None else state.now_ms + event.within_ms,
+    )
+    if not agent.drain:
+        state.unneeded.note_leaving(agent, state.now_ms)
+    begin(state, agent, record)
+    _tell_holders(state, agent)
+    offers.rescind_all(state, agent, "its agent is draining")
+    state.emit(Save(record))
+
+
+def begin(state: State, agent: Agent, record: Drain) -> None:
+    state.agents.set_drain(agent, record)
+    state.drain_deadlines.cancel(agent)
+    if record.deadline_ms is not None:
+        state.drain_deadlines.set(agent, record.deadline_ms)
+
+
+def undrain(state: State, event: Undrained) -> None:
+    agent = state.agents.by_id[event.agent_id]
+    if agent.drain:
+        state.emit(Forget(agent.drain))
+        state.agents.set_drain(agent, None)
+        state.drain_deadlines.cancel(agent)
+        state.unneeded.forget_landings(agent)
+        _tell_holders(state, agent)
+        state.reopen(agent)
+
+
+def enforce_deadlines(state: State) -> None:
+    for agent in state.drain_deadlines.pop_due(state.now_ms):
+        message = f"agent {agent.info.name} was drained"
+        for task in agent.tasks.values():
+            tasks.kill(state, task, Status(TaskState.KILLED, None, Reason.DRAINED, message))
+
+
+def remind(state: State, framework: Framework) -> None:
+    """A framework that subscribes may have missed the news."""
+    live = (task for task in framework.tasks.values() if task.ended_ms is None)
+    for agent in dict.fromkeys(state.agents.by_id[task.agent_id] for task in live):
+        if agent.drain:
+            state.emit(SendDrain(framework.info.id, agent, agent.drain))
+
+
+def take_advice(state: State, event: ScaleDownAdvised) -> None:
+    state.unneeded.adopt(event.advice, state.agents.by_id, state.now_ms)
+
+
+def _tell_holders(state: State, agent: Agent) -> None:
+    for task in agent.tasks.values():
+        tasks.notify_service(state, task)
+    holders: Iterable[str] = (
+        *(task.framework_id for task in agent.tasks.values() if not task.job_id),
+        *(offer.seat.framework.info.id for offer in agent.offers.values()),
+    )
+    for framework_id in dict.fromkeys(holders):
+        state.emit(SendDrain(framework_id, agent, agent.drain))

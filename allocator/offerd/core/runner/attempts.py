@@ -1,0 +1,97 @@
+"""Launches a job's tasks, and runs again those that deserve it."""
+
+from collections.abc import Sequence
+from itertools import islice
+
+from offerd.core.books.parties import Offer
+from offerd.core.books.records import Job, Task
+from offerd.core.effects import Forget, Save
+from offerd.core.events import Accepted, Acknowledged, TaskSpec
+from offerd.core.handlers import launches, tasks
+from offerd.core.runner import demand, services
+from offerd.core.state import State
+from offerd.core.status import Reason, TaskState
+
+_KEPT_ATTEMPTS = 10
+_FREE_OF_CHARGE = (Reason.EVICTED, Reason.DRAINED)  # These use up no retry.
+
+
+def run_due(state: State) -> None:
+    while state.runner_inbox or _is_any_due(state):
+        ended, state.runner_inbox = state.runner_inbox, []
+        for together in ended:
+            _take_note(state, together)
+        for job in state.jobs_due.pop_due(state.now_ms):
+            demand.review(state, job)
+
+
+def _is_any_due(state: State) -> bool:
+    return (due_ms := state.jobs_due.next_ms) is not None and due_ms <= state.now_ms
+
+
+def take_offer(state: State, offer: Offer) -> None:
+    assert offer.request
+    job, held = state.jobs[offer.request.name], offer.gang or [offer]
+    count, requeued = sum(each.task_count for each in held), state.requeued[job.id]
+    earlier = {index: requeued.pop(index) for index in list(islice(requeued, count))}
+    for task in earlier.values():
+        del offer.seat.framework.tasks[task.name], state.tasks[task.id]
+        state.emit(Forget(task))
+    fresh = range(job.launched, job.launched + count - len(earlier))
+    job.launched, job.requeued = fresh.stop, len(requeued)
+    indexes = [*earlier, *fresh]
+    specs = [TaskSpec(job.task_name(index), job.command) for index in indexes]
+    accept = Accepted(offer.request.framework_id, [each.id for each in held], specs)
+    for index, task in zip(indexes, launches.book_tasks(state, accept), strict=True):
+        task.job_id, task.index, task.principal = job.id, index, job.principal
+        task.command = task.rules = None
+        if before := earlier.get(index):
+            task.earlier = (*before.earlier, before.as_attempt())[-_KEPT_ATTEMPTS:]
+            task.failures = before.failures
+        state.job_tasks[job.id][index] = task
+        tasks.launch(state, task)
+    demand.declare(state, job)
+    state.emit(Save(job))
+
+
+def _take_note(state: State, ended: Sequence[Task]) -> None:
+    """Of one task, or of a whole gang, which runs again whole or not at all."""
+    job = state.jobs[ended[0].job_id]
+    is_free = any(task.status.reason in _FREE_OF_CHARGE for task in ended)
+    again = _may_run_again(job, ended) and (is_free or ended[0].failures < job.retries)
+    if not again:  # The job's first failure is to be the cause, not one that it brought down.
+        ended = sorted(ended, key=lambda task: task.status.reason == Reason.GANG_FAILED)
+    for task in ended:
+        if task.usage:
+            job.usage = job.usage + task.usage if job.usage else task.usage
+        if job.service:
+            services.note_end(job.service, task, state.now_ms)
+        if again:
+            task.failures += not is_free
+            requeue(state, job, task)
+        else:
+            count_outcome(state, job, task)
+    demand.review(state, job)
+
+
+def _may_run_again(job: Job, ended: Sequence[Task]) -> bool:
+    killed_by_owner = any(task.kill_requested and not task.kill_cause for task in ended)
+    failed = any(task.status.state is not TaskState.FINISHED for task in ended)
+    return failed and not (job.killed or job.service or killed_by_owner)
+
+
+def requeue(state: State, job: Job, task: Task) -> None:
+    state.requeued[job.id][task.index] = task
+    task.requeued, job.requeued = True, job.requeued + 1
+    state.emit(Save(task))
+
+
+def count_outcome(state: State, job: Job, task: Task) -> None:
+    if task.requeued:
+        del state.requeued[job.id][task.index]
+        task.requeued, job.requeued = False, job.requeued - 1
+    outcome = task.status.state
+    job.outcomes[outcome] = job.outcomes.get(outcome, 0) + 1
+    if outcome is not TaskState.FINISHED:
+        job.first_failure = job.first_failure or task.status
+    tasks.acknowledge(state, Acknowledged(task.framework_id, [task.name]))

@@ -1,0 +1,75 @@
+"""What a job wants now. `review` follows every change to a job."""
+
+from offerd.core.books.records import Job, Request
+from offerd.core.durations import format_duration
+from offerd.core.effects import Save
+from offerd.core.handlers import offers
+from offerd.core.runner import roster, services
+from offerd.core.state import State
+from offerd.core.status import Reason, Status, TaskState
+
+
+def review(state: State, job: Job) -> None:
+    if job.ended_ms is not None:
+        return
+    if job.service and not job.killed:
+        services.keep_replicas(state, job, job.service)
+    declare(state, job)
+    state.emit(Save(job))
+    if not (job.pending or job.live or (job.service and not job.killed)):
+        _release_dependents(state, job)
+        roster.close(state, job)
+
+
+def declare(state: State, job: Job) -> None:
+    """Bring the job's request in line with what it may launch now."""
+    state.queued_tasks[job.principal] += job.pending - job.counted_pending
+    job.counted_pending = job.pending
+    runner, tasks = roster.runner_of(state, job), _startable(state, job)
+    if not tasks and job.id not in runner.requests:
+        return
+    request = runner.requests.get(job.id) or Request(
+        runner.info.id, job.id, job.role, job.shape, 0, job.serial, job.rules, job.priority
+    )
+    runner.requests[job.id], request.total = request, request.launched + tasks
+    offers.queue(state, runner, request)
+    if not tasks:
+        del runner.requests[job.id]
+
+
+def _startable(state: State, job: Job) -> int:
+    if job.after or (job.service and job.service.paused_until_ms > state.now_ms):
+        return 0
+    tasks = min(job.pending, job.max_running - job.live) if job.max_running else job.pending
+    return tasks - tasks % (job.rules.gang or 1)
+
+
+def why_held_back(state: State, job: Job) -> str:
+    """Why a job with pending tasks asks for no room. Empty if it does ask."""
+    if not job.pending or _startable(state, job):
+        return ""
+    if job.after:
+        return f"it starts after job {', '.join(job.after[:3])} has succeeded"
+    if job.service:
+        left_ms = -(-(job.service.paused_until_ms - state.now_ms) // 1000) * 1000
+        return f"its replicas keep ending, so the next starts in {format_duration(left_ms)}"
+    return f"it runs {job.live} tasks, and max_running is {job.max_running}"
+
+
+def cancel_unplaced(job: Job, status: Status) -> None:
+    job.killed = job.killed or status
+    if unplaced := job.count - job.launched:
+        job.cancelled, job.first_failure = unplaced, job.first_failure or status
+
+
+def _release_dependents(state: State, job: Job) -> None:
+    """They are reviewed later, not from here: a chain of jobs may be very long."""
+    for dependent in state.dependents.pop(job.id, ()):
+        if dependent.ended_ms is None and job.id in dependent.after:
+            if job.succeeded:
+                dependent.after = tuple(each for each in dependent.after if each != job.id)
+            else:
+                message = f"it was to run after job {job.id}, which did not succeed"
+                status = Status(TaskState.KILLED, None, Reason.DEPENDENCY_FAILED, message)
+                cancel_unplaced(dependent, status)
+            state.jobs_due.set(dependent, state.now_ms)

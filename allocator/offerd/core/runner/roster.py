@@ -1,0 +1,85 @@
+"""The jobs that the runners know, from their submission until they are forgotten."""
+
+from hashlib import sha256
+
+from offerd.core.books.parties import Framework
+from offerd.core.books.records import FrameworkInfo, Job
+from offerd.core.effects import Forget
+from offerd.core.events import FrameworkSubscribed, TornDown
+from offerd.core.handlers import frameworks, tasks
+from offerd.core.state import State
+
+
+def runner_id(user: str, role: str) -> str:
+    return sha256(f"{user}\0{role}".encode()).hexdigest()[:12]
+
+
+def runner_name(job: Job) -> str:
+    return f"jobs:{job.user}"
+
+
+def runner_of(state: State, job: Job) -> Framework:
+    """The user's first job in a role brings a runner into being."""
+    if (key := runner_id(job.user, job.role)) not in state.frameworks:
+        info = FrameworkInfo(
+            key,
+            runner_name(job),
+            (job.role,),
+            declares_requests=True,
+            runs_jobs=True,
+            accepts_revocable=True,
+            principal=job.principal,
+        )
+        frameworks.subscribe(state, FrameworkSubscribed(info))
+    return state.frameworks[key]
+
+
+def enter(state: State, job: Job) -> None:
+    state.jobs[job.id], state.job_tasks[job.id], state.requeued[job.id] = job, {}, {}
+    state.jobs_by_runner[runner_id(job.user, job.role)] += 1
+    if job.key:
+        state.job_keys[job.principal, job.key] = job
+    if job.ended_ms is None:
+        _open(state, job)
+    else:
+        state.past_jobs[job.id] = job
+
+
+def reopen(state: State, job: Job) -> None:
+    if state.past_jobs.pop(job.id, None):
+        job.ended_ms = None
+        _open(state, job)
+
+
+def _open(state: State, job: Job) -> None:
+    state.open_jobs[job.principal] += 1
+    for earlier_id in job.after:
+        state.dependents.setdefault(earlier_id, []).append(job)
+
+
+def close(state: State, job: Job) -> None:
+    job.ended_ms = state.now_ms
+    state.past_jobs[job.id] = job
+    state.open_jobs[job.principal] -= 1
+    state.jobs_due.cancel(job)
+    while len(state.past_jobs) > state.settings.keep_jobs:
+        _forget(state, next(iter(state.past_jobs.values())))
+
+
+def forget_old(state: State) -> None:
+    before_ms = state.now_ms - state.settings.keep_for_ms
+    while (job := next(iter(state.past_jobs.values()), None)) and (job.ended_ms or 0) < before_ms:
+        _forget(state, job)
+
+
+def _forget(state: State, job: Job) -> None:
+    for task in list(state.job_tasks[job.id].values()):
+        tasks.forget(state, task)
+    del state.jobs[job.id], state.past_jobs[job.id], state.job_tasks[job.id], state.requeued[job.id]
+    state.job_keys.pop((job.principal, job.key), None)
+    state.emit(Forget(job))
+    runner = runner_id(job.user, job.role)
+    state.jobs_by_runner[runner] -= 1
+    if not state.jobs_by_runner[runner]:
+        del state.jobs_by_runner[runner]
+        frameworks.tear_down(state, TornDown(runner, "its last job was forgotten"))

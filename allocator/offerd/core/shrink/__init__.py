@@ -1,0 +1,1 @@
+"""Which agents the cluster could do without."""

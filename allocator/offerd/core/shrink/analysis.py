@@ -1,0 +1,119 @@
+"""Finds agents that can go together, by moving their tasks through the real placement."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from offerd.core.books.parties import Agent
+from offerd.core.books.records import Task
+from offerd.core.placement.candidates import Pick
+from offerd.core.placement.predicates import count_fits, rejections
+from offerd.core.placement.query import Query
+from offerd.core.resources import Quantities, describe
+from offerd.core.shrink.advice import Advice
+from offerd.core.shrink.shadow import Shadow
+from offerd.core.state import State
+
+Objection = tuple[str, str]
+
+
+class Analysis:
+    def __init__(self, state: State) -> None:
+        self.advice = Advice(state.now_ms)
+        self._real = state
+        self._shadow = Shadow(state)
+        self._settings = state.settings.scale_down
+        self._hosting: dict[Agent, Agent] = {}  # Each destination, and the first that needs it.
+
+    def steps(self) -> Iterator[None]:
+        """Each step is short. The real state may change between two."""
+        shadow, unneeded = self._shadow, self._real.unneeded.since_ms
+        yield from shadow.copy_agents()
+        held = self._real.holds.held_agents
+        candidates = []
+        for agent, original in shadow.originals.items():
+            if original in held:
+                shadow.close(agent)
+                self._keep(agent, ("hold", "it is held for a task that waits"))
+            elif objection := self._objection(agent):
+                self._keep(agent, objection)
+            else:
+                # Those that were unneeded before come first, so that the advice is steady.
+                candidates.append((original not in unneeded, _utilization(agent), agent.slot))
+            yield
+        spare = int(shadow.state.agents.in_service.sum()) - self._settings.min_agents
+        for _, _, slot in sorted(candidates):
+            agent = shadow.state.agents.at(slot)
+            if len(self.advice.moves) >= spare:
+                self._keep(agent, ("minimum", f"{self._settings.min_agents} agents must remain"))
+            elif agent in self._hosting:
+                source = self._hosting[agent].info.name
+                self._keep(agent, ("destination", f"tasks of {source} would move to it"))
+            elif objection := self._lack_of_room(agent):
+                self._keep(agent, objection)
+            else:
+                yield from self._try_moving(agent)
+            yield
+
+    def _objection(self, agent: Agent) -> Objection | None:
+        if agent.drain or not agent.connected:
+            return "out of service", f"it is {self._shadow.originals[agent].state}"
+        if (booked := _utilization(agent)) > self._settings.utilization:
+            return "busy", f"it is {booked:.0%} booked, over {self._settings.utilization:.0%}"
+        if agent.has_reservations:
+            return "reservation", f"it holds {agent.info.resources.reserved}"
+        for task in agent.tasks.values():
+            if task.gang_id:
+                return "unmovable", f"moving {task.name} would stop its whole gang"
+            if task.at_most_once:
+                return "unmovable", f"{task.name} is to run at most once"
+        return None
+
+    def _lack_of_room(self, agent: Agent) -> Objection | None:
+        """A look at sums, which spares most agents of a full cluster a trial."""
+        state, table = self._shadow.state, self._shadow.state.agents
+        others = table.in_service
+        others[agent.slot] = False
+        for name, total in agent.info.resources.counts.items():
+            free = np.maximum(table.free.of(name) - table.withheld.of(name), 0)[others].sum().item()
+            if (booked := total - agent.free.counts.get(name, 0)) > free:
+                need, has = describe(name, booked), describe(name, free)
+                return "no room", f"its tasks need {need}, and the other agents have {has} free"
+            if (claimed := state.quota.claimed[name]) > free - booked:
+                return "guarantee", f"{describe(name, claimed)} must stay free for guarantees"
+        return None
+
+    def _try_moving(self, agent: Agent) -> Iterator[None]:
+        shadow, picks = self._shadow, dict[Task, Pick]()
+        has = agent.info.resources.quantities
+        shadow.vacate(agent)
+        for task in sorted(agent.tasks.values(), key=lambda each: -_part(each, has)):
+            if not (picked := shadow.place(task)):
+                self._keep(agent, ("no room", self._why_nowhere(task)))
+                shadow.undo(agent, picks)
+                return
+            picks[task] = picked
+            yield
+        for destination, _ in picks.values():
+            self._hosting.setdefault(destination, agent)
+        moves = {task: shadow.originals[picked.agent] for task, picked in picks.items()}
+        self.advice.moves[shadow.originals[agent]] = moves
+
+    def _why_nowhere(self, task: Task) -> str:
+        query = Query(self._shadow.state, self._shadow.asks[task])
+        found = rejections(query, count_fits(query))
+        causes = [f"{p.name}: {rows.size}" for p, rows in found if p.name != "drain"]
+        listed = ", ".join(causes) or ("max_per" if query.rules.max_per else "none would be left")
+        return f"{task.name} ({query.ask.shape}) fits on no other agent ({listed})"
+
+    def _keep(self, agent: Agent, objection: Objection) -> None:
+        self.advice.staying[self._shadow.originals[agent]] = objection
+
+
+def _utilization(agent: Agent) -> float:
+    has, free = agent.info.resources.quantities, agent.free.quantities
+    return max((1 - free.get(name, 0) / total for name, total in has.items()), default=0)
+
+
+def _part(task: Task, has: Quantities) -> float:
+    return max((n / has[k] for k, n in task.resources.quantities.items() if k in has), default=0)

@@ -1,0 +1,74 @@
+"""The calls that show agents, and take them out of service."""
+
+from offerd import wire
+from offerd.core import events
+from offerd.core.books.parties import Agent
+from offerd.core.durations import format_duration, parse_duration
+from offerd.errors import Forbidden
+from offerd.master.access.records import Kind
+from offerd.master.lookup import (
+    find_agent,
+)
+from offerd.master.services.guard import Call, rpc
+from offerd.master.services.paging import pages
+from offerd.master.views import parties, scale_down
+from offerd.v1 import operator_pb2 as api
+
+
+class HostCalls:
+    @rpc
+    async def ListAgents(self, _: object, call: Call) -> None:
+        await call.shell.catch_up()
+        state = call.shell.state
+        agents = sorted(state.agents, key=lambda agent: agent.info.name)
+        for page in pages(parties.describe_agent(state, agent) for agent in agents):
+            await call.write(api.ListAgentsResponse(agents=page))
+
+    @rpc
+    async def Drain(self, request: api.DrainRequest, call: Call) -> api.DrainResponse:
+        agent = find_agent(call.shell.state, request.agent)
+        _drain(call, agent, request.reason, _deadline_ms(request))
+        return api.DrainResponse(tasks=len(agent.tasks))
+
+    @rpc
+    async def Undrain(self, request: api.UndrainRequest, call: Call) -> api.UndrainResponse:
+        agent = find_agent(call.shell.state, request.agent)
+        call.shell.apply(events.Undrained(agent.info.id))
+        call.audit("undrain", agent.info.name)
+        return api.UndrainResponse()
+
+    @rpc
+    async def RemoveAgent(
+        self, request: api.RemoveAgentRequest, call: Call
+    ) -> api.RemoveAgentResponse:
+        agent = find_agent(call.shell.state, request.agent)
+        lost = len(agent.tasks)
+        call.shell.apply(events.AgentRemoved(agent.info.id, "an operator removed it"))
+        call.audit("remove agent", agent.info.name, f"{lost} tasks lost")
+        return api.RemoveAgentResponse(lost_tasks=lost)
+
+    @rpc
+    async def ScaleDown(self, request: api.ScaleDownRequest, call: Call) -> None:
+        shell, within_ms = call.shell, _deadline_ms(request)
+        if request.drain and call.principal.kind is not Kind.OPERATOR:
+            raise Forbidden("anyone may ask for the advice, but only operators may act on it")
+        unneeded_ms = shell.config.scale_down.unneeded_for_ms
+        if request.HasField("unneeded_for_seconds"):
+            unneeded_ms = parse_duration(request.unneeded_for_seconds)
+        await shell.adviser.advise()
+        verdicts = scale_down.verdicts(shell.state, unneeded_ms)
+        for agent in scale_down.removable(shell.state, unneeded_ms) if request.drain else ():
+            _drain(call, agent, "scale-down", within_ms)
+        for page in pages(verdicts):
+            await call.write(api.ScaleDownResponse(verdicts=page))
+
+
+def _deadline_ms(request: api.DrainRequest | api.ScaleDownRequest) -> int | None:
+    given = wire.given_fields(request).get("deadline_seconds")
+    return None if given is None else parse_duration(given)
+
+
+def _drain(call: Call, agent: Agent, reason: str, within_ms: int | None) -> None:
+    call.shell.apply(events.Drained(agent.info.id, reason, within_ms))
+    deadline = "" if within_ms is None else f" (within {format_duration(within_ms)})"
+    call.audit("drain", agent.info.name, (reason + deadline).strip())
