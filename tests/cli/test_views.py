@@ -37,7 +37,8 @@ def test_ps(running_cluster, client, sleeper):
     ]
     assert tasks[0]["resources"] == {"cpus": 1.5, "mem": 512}
     [row] = rows(running_cluster, "ps", sleeper)
-    assert (row["ID"], row["STATE"], row["CPUS"], row["MEM"]) == (sleeper, "running", "1.5", "512M")
+    asked = [row[name].rpartition("/")[2] for name in ("CPUS", "MEM")]  # Its use may come first.
+    assert (row["ID"], row["STATE"], *asked) == (sleeper, "running", "1.5", "512M")
 
 
 def test_ps_cuts_a_long_table_but_never_json(running_cluster, client):
