@@ -141,7 +141,7 @@ async def test_nothing_of_the_agent_leaks_into_launcher_or_task(master, daemons)
 
 
 async def test_5000_short_tasks_beside_a_busy_stream(master, daemons):
-    await daemons.start()
+    await daemons.start("--isolation", "process")  # With cgroups it takes three times as long.
     noisy = master.launch("head", "-c", "100000", "/dev/zero")
     await master.ended(noisy)
     launcher = daemons.launcher()
