@@ -142,6 +142,7 @@ class Stream:
 class _ServerContext:
     def __init__(self, stream, master):
         self._stream, self._master = stream, master
+        self._heard_before = 0
 
     def invocation_metadata(self):
         return [("authorization", f"Bearer {TOKEN}")]
@@ -151,6 +152,7 @@ class _ServerContext:
 
     async def read(self):
         message = await self._stream.up.read()
+        self._heard_before = self._master.heard_at.get(self.peer(), 0)
         self._master.heard_at[self.peer()] = asyncio.get_running_loop().time()
         return message
 
@@ -158,6 +160,8 @@ class _ServerContext:
         self._stream.down.send(message)
 
     async def abort(self, code, details, trailers):
+        if "registered again" in details:  # A stale registration is no sign of life.
+            self._master.heard_at[self.peer()] = self._heard_before
         self._stream.down.end(_error(code, details, trailers))
         raise grpc.aio.AbortError
 
