@@ -11,7 +11,7 @@ import typer
 from offerd.errors import Invalid
 
 if TYPE_CHECKING:
-    from offerd.client.blocking import TaskOptions
+    from offerd.client.options import TaskOptions
 
 
 def _need(metavar: str, help: str) -> Any:

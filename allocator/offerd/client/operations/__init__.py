@@ -1,0 +1,1 @@
+"""The blocking client's methods, by topic. `Client` joins them."""

@@ -1,0 +1,60 @@
+"""Who has a token, and what they changed."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from offerd.client import views
+from offerd.client.operations.base import Caller, utf8
+from offerd.client.rules import Texts, as_texts
+from offerd.v1 import access_pb2 as access
+
+_USER_DOUBT = "The change may have been made: see `offerd users`"
+
+
+class UserCalls(Caller):
+    def users(self) -> list[views.UserInfo]:
+        """List everyone who has a token: users, operators and agents."""
+        request = access.ListPrincipalsRequest()
+        reply = self._ask(lambda stub, **how: stub.ListPrincipals(request, **how))
+        return list(map(views.UserInfo.decode, reply.principals))
+
+    def add_user(
+        self, name: str, *, roles: Texts = (), kind: str = "user", unix_user: str = ""
+    ) -> views.Grant:
+        """Make a "user" in exactly these roles (default: its name), an "operator" or an "agent"."""
+        roles = as_texts("roles", roles) or ([name] if kind == "user" else [])
+        with utf8():
+            wanted = access.Principal(name=name, kind=kind, roles=roles, unix_user=unix_user)
+        request = access.AddPrincipalRequest(principal=wanted)
+        reply = self._ask_once(lambda stub, **how: stub.AddPrincipal(request, **how), _USER_DOUBT)
+        return self._grant(wanted, reply.token)
+
+    def set_user(
+        self, name: str, *, roles: Texts = (), unix_user: str | None = None, new_token: bool = False
+    ) -> views.Grant:
+        """Change what is named, and keep the rest. A new token withdraws the old one."""
+        with utf8():
+            request = access.SetPrincipalRequest(
+                name=name, roles=as_texts("roles", roles), unix_user=unix_user, new_token=new_token
+            )
+        reply = self._ask_once(lambda stub, **how: stub.SetPrincipal(request, **how), _USER_DOUBT)
+        return self._grant(reply.principal, reply.token)
+
+    def remove_user(self, name: str) -> views.RemovedUser:
+        """Withdraw a token, and close its streams. Its jobs go on."""
+        with utf8():
+            request = access.RemovePrincipalRequest(name=name)
+        left = self._ask_once(lambda stub, **how: stub.RemovePrincipal(request, **how), _USER_DOUBT)
+        return views.RemovedUser(name, left.open_jobs, left.frameworks)
+
+    def audit(self, limit: int = 0) -> list[views.AuditEntry]:
+        """List the latest changes of policy, the oldest first. With no limit, all that are kept."""
+        request = access.ReadAuditRequest(limit=min(max(limit, 0), 2**32 - 1))
+        pages = self._ask(lambda stub, **how: list(stub.ReadAudit(request, **how)))
+        return [views.AuditEntry.decode(entry) for page in pages for entry in page.entries]
+
+    def _grant(self, principal: access.Principal, token: str) -> views.Grant:
+        masters = tuple(dict.fromkeys([*self.connection.masters, *self.cluster().masters]))
+        connection = replace(self.connection, masters=masters, token=token) if token else None
+        return views.Grant(views.UserInfo.decode(principal), connection)
