@@ -1,0 +1,188 @@
+"""Packs a directory for a job to ship."""
+
+import gzip
+import io
+import os
+import stat
+import tarfile
+import tomllib
+from collections.abc import Iterable, Iterator
+from heapq import nlargest
+from pathlib import Path
+from typing import NamedTuple
+
+from pathspec import GitIgnoreSpec
+
+from offerd.bundle import MAX_DEPTH, MAX_ENTRIES, MAX_PACKED_BYTES, MAX_UNPACKED_BYTES
+from offerd.errors import Invalid, suggest
+
+IGNORE_FILE = ".offerdignore"
+
+_CLUTTER = (".git", ".hg", ".svn", "__pycache__", ".*_cache/", ".DS_Store", f"/{IGNORE_FILE}")
+# What a virtual environment holds, and a master's or an agent's own directory.
+_MARKS = ("pyvenv.cfg", "conda-meta", "master.lock", "agent.lock")
+_CONNECTION_BYTES = 2**16
+_ADVICE = f"leave things out with `exclude`, or in a file named {IGNORE_FILE}"
+
+
+class _Entry(NamedTuple):
+    name: str
+    mode: int
+    size: int
+
+
+def pack(directory: str | os.PathLike[str], exclude: Iterable[str] = ()) -> bytes:
+    """Return a gzipped tar file that depends only on names, contents and executable bits.
+
+    `exclude` holds patterns as in a .gitignore. A link is shipped as a link, and must lead to
+    somewhere within the directory.
+    """
+    try:
+        root = _find(Path(directory).expanduser())
+        return _archive(root, _list(root, _read_rules(root, exclude)))
+    except OSError as error:
+        raise Invalid(
+            f"cannot ship {error.filename or directory}: {error.strerror or error}"
+        ) from None
+
+
+def _find(directory: Path) -> Path:
+    if not directory.exists():
+        others = (each.name for each in directory.parent.glob("*/"))
+        raise Invalid(
+            f"cannot ship {directory}: it does not exist{suggest(directory.name, others)}"
+        )
+    if not directory.is_dir():
+        raise Invalid(f"cannot ship {directory}: it is not a directory; name the one that holds it")
+    return directory.resolve()
+
+
+def _read_rules(root: Path, exclude: Iterable[str]) -> GitIgnoreSpec:
+    file = root / IGNORE_FILE
+    raw = file.read_bytes() if file.exists() else b""
+    try:
+        text = raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+    except UnicodeError:
+        text = "\0"
+    if "\0" in text:
+        raise Invalid(f"{file} is not UTF-8 text")
+    patterns = [
+        *_CLUTTER,
+        *text.splitlines(),
+        *([exclude] if isinstance(exclude, str) else exclude),
+    ]
+    try:
+        return GitIgnoreSpec.from_lines(_as_meant(each) for each in patterns)
+    except ValueError as error:
+        raise Invalid(f"cannot tell what to leave out of {root}: {error}") from None
+
+
+def _as_meant(pattern: str) -> str:
+    """To git, a pattern that starts with a space or with ./ matches nothing."""
+    pattern = pattern.strip()
+    return pattern[1:] if pattern.startswith("./") else pattern
+
+
+def _list(root: Path, ignored: GitIgnoreSpec) -> list[_Entry]:
+    entries = []
+    for entry in _walk(root, "", ignored):
+        entries.append(entry)
+        if len(entries) > MAX_ENTRIES:
+            tops = [each.name.partition("/")[0] for each in entries]
+            raise Invalid(
+                f"{root} holds more than {MAX_ENTRIES:,} files, which is the most that a job "
+                f"ships; the fullest part is {max(set(tops), key=tops.count)!r}; {_ADVICE}"
+            )
+    if sum(each.size for each in entries) > MAX_UNPACKED_BYTES:
+        raise _too_large(root, entries, f"{MAX_UNPACKED_BYTES >> 20} MiB")
+    return entries
+
+
+def _walk(root: Path, prefix: str, ignored: GitIgnoreSpec) -> Iterator[_Entry]:
+    """Sockets, pipes and devices are passed over."""
+    if prefix.count("/") >= MAX_DEPTH:
+        raise Invalid(f"cannot ship {root / prefix}: it lies {MAX_DEPTH} directories deep")
+    for path in sorted((root / prefix).iterdir()):
+        name = prefix + path.name
+        if ignored.match_file(f"{name}/" if path.is_dir() else name):
+            continue
+        mode, size = (found := path.lstat()).st_mode, found.st_size
+        if any(os.path.lexists(path / mark) for mark in _MARKS):
+            continue
+        if stat.S_ISDIR(mode):
+            yield _Entry(name, mode, 0)
+            yield from _walk(root, f"{name}/", ignored)
+        elif stat.S_ISLNK(mode):
+            yield _Entry(name, mode, 0)
+        elif stat.S_ISREG(mode) and not (size < _CONNECTION_BYTES and _holds_token(path)):
+            yield _Entry(name, mode, size)
+
+
+def _holds_token(file: Path) -> bool:
+    """A connection file may have any name."""
+    content = file.read_bytes()
+    if b"masters" not in content or b"token" not in content:
+        return False
+    try:
+        return {"masters", "token"} <= tomllib.loads(content.decode("utf-8-sig")).keys()
+    except ValueError:
+        return False
+
+
+class _Full(Exception):
+    pass
+
+
+class _Bounded(io.BytesIO):
+    def write(self, data: bytes) -> int:  # type: ignore[override]
+        if self.tell() + len(data) > MAX_PACKED_BYTES:
+            raise _Full
+        return super().write(data)
+
+
+def _archive(root: Path, entries: list[_Entry]) -> bytes:
+    packed = _Bounded()
+    try:
+        with (
+            gzip.GzipFile(fileobj=packed, mode="wb", compresslevel=3, mtime=0) as stream,
+            tarfile.open(fileobj=stream, mode="w") as tar,
+        ):
+            for entry in entries:
+                _add(tar, root, entry)
+    except _Full:
+        raise _too_large(root, entries, f"{MAX_PACKED_BYTES >> 20} MiB once compressed") from None
+    return packed.getvalue()
+
+
+def _add(tar: tarfile.TarFile, root: Path, entry: _Entry) -> None:
+    path, member = root / entry.name, tarfile.TarInfo(entry.name)
+    member.mode = 0o755 if entry.mode & stat.S_IXUSR else 0o644
+    if stat.S_ISDIR(entry.mode):
+        member.type = tarfile.DIRTYPE
+        tar.addfile(member)
+    elif stat.S_ISLNK(entry.mode):
+        member.type, member.linkname = tarfile.SYMTYPE, _link_target(root, path)
+        tar.addfile(member)
+    else:
+        with path.open("rb") as file:
+            member.size = os.fstat(file.fileno()).st_size
+            tar.addfile(member, file)
+
+
+def _link_target(root: Path, link: Path) -> str:
+    target = Path(os.path.realpath(link))
+    if not target.is_relative_to(root):
+        raise Invalid(
+            f"cannot ship {link}: it is a link to {target}, outside the directory; "
+            f"put a copy in its place, or {_ADVICE}"
+        )
+    return os.path.relpath(target, link.parent)
+
+
+def _too_large(root: Path, entries: list[_Entry], limit: str) -> Invalid:
+    largest = (each for each in nlargest(3, entries, key=lambda each: each.size) if each.size)
+    named = ", ".join(f"{each.name} ({each.size / 2**20:,.1f} MiB)" for each in largest)
+    return Invalid(
+        f"{root} holds more than {limit}, which is the most that a job ships; "
+        f"the largest files are {named}; {_ADVICE}"
+    )
