@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from pathlib import Path
 from typing import Unpack
 
 from offerd.client import views
 from offerd.client.operations.base import local_user, utf8
+from offerd.client.operations.files import FileCalls
 from offerd.client.operations.jobs import JobCalls
 from offerd.client.operations.users import UserCalls
 from offerd.client.options import TaskOptions, shape_and_rules
@@ -16,7 +16,7 @@ from offerd.v1 import operator_pb2 as pb
 from offerd.wire import encode_resources, encode_rules
 
 
-class Client(JobCalls, UserCalls):
+class Client(JobCalls, FileCalls, UserCalls):
     """Talks to whichever master of a connection leads, and waits a little during an election.
 
     An `id` names a job, a task or a framework, and may be cut to any unique prefix. Once a master

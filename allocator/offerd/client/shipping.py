@@ -20,7 +20,7 @@ IGNORE_FILE = ".offerdignore"
 
 _CLUTTER = (".git", ".hg", ".svn", "__pycache__", ".*_cache/", ".DS_Store", f"/{IGNORE_FILE}")
 # What a virtual environment holds, and a master's or an agent's own directory.
-_MARKS = ("pyvenv.cfg", "conda-meta", "master.lock", "agent.lock")
+_MARKS = ("pyvenv.cfg", "conda-meta", "state.db", "agent.lock")
 _CONNECTION_BYTES = 2**16
 _ADVICE = f"leave things out with `exclude`, or in a file named {IGNORE_FILE}"
 

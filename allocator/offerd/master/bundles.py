@@ -6,10 +6,11 @@ from hashlib import sha256
 
 from pydantic import ConfigDict, with_config
 
+from offerd.bundle import MAX_PACKED_BYTES
 from offerd.core.state import State
 from offerd.errors import NotFound, OverLimit
 
-MAX_BUNDLE_BYTES = 64 * 2**20
+MAX_BUNDLE_BYTES = MAX_PACKED_BYTES
 _UNCLAIMED_MS = 600_000  # An upload waits this long for its job.
 
 

@@ -1,0 +1,53 @@
+"""The client's calls that send code in, and bring results out."""
+
+import os
+from collections.abc import Iterator
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+from offerd.client.fetching import Delivery, Fetched, OnFile
+from offerd.client.operations.base import Caller, utf8
+from offerd.client.rules import Texts, as_texts
+from offerd.client.views import Progress
+from offerd.errors import Invalid
+from offerd.rpc import BATCH_BYTES
+from offerd.v1 import operator_pb2 as pb
+from offerd.v1.operator_pb2_grpc import OperatorServiceStub
+
+
+class FileCalls(Caller):
+    def ship(self, directory: str | os.PathLike[str], exclude: Texts = ()) -> str:
+        """Send a directory for a job to name within ten minutes, and return its hash."""
+        from offerd.client.shipping import pack  # Most commands would load it for nothing.
+
+        data = pack(directory, as_texts("exclude", exclude))
+
+        def send(stub: OperatorServiceStub, **how: Any) -> Iterator[str]:
+            pieces = (data[at : at + BATCH_BYTES] for at in range(0, len(data), BATCH_BYTES))
+            yield stub.PutBundle((pb.PutBundleRequest(data=each) for each in pieces), **how).bundle
+
+        (bundle,) = self._dialer.follow(send)  # A slow link may outlast a short call's deadline.
+        return bundle
+
+    def fetch(
+        self,
+        id: str,
+        into: str | os.PathLike[str],
+        patterns: Texts = (),
+        *,
+        overwrite: bool = False,
+        on_file: OnFile | None = None,
+    ) -> Fetched:
+        """Bring back the files that match, or the job's outputs. Check the result's `troubles`.
+
+        Each task of an array has a directory under `into`, named by its index.
+        """
+        directory = Path(into).expanduser()
+        if directory.exists() and not directory.is_dir():
+            raise Invalid(f"cannot fetch into {directory}: it is not a directory")
+        first = self._ask(lambda stub, **how: next(stub.Watch(pb.WatchRequest(id=id), **how)))
+        with utf8():
+            request = pb.FetchRequest(id=first.id, patterns=as_texts("patterns", patterns))
+        with closing(self._dialer.follow(lambda stub, **how: stub.Fetch(request, **how))) as pieces:
+            return Delivery(Progress.decode(first), directory, overwrite, on_file).receive(pieces)
