@@ -1,6 +1,7 @@
-"""Times how long launches pause when the leader is killed, alone or with etcd's leader."""
+"""Times how long launches pause when the leader is killed, with etcd's or not, or frozen."""
 
 import random
+import signal
 import sys
 import time
 from pathlib import Path
@@ -14,7 +15,8 @@ from offerd import Client
 from offerd.cli.table import print_table
 from tests.live import wait_until
 
-CASES = (("the leader", False, 5.0), ("the leader and etcd's", True, 10.0))
+KILLED, WITH_ETCD, FROZEN = "leader killed", "leader and etcd's killed", "leader frozen"
+TARGET_SECONDS = {KILLED: 5.0, WITH_ETCD: 10.0, FROZEN: 10.0}
 SCRIPT = 'echo "$(date +%s.%N) $OFFERD_LAUNCH_ID" >> "$0"; exec sleep 0.2'
 
 
@@ -28,17 +30,22 @@ def first_start(client: Client, marks: Path, placed_after: float) -> float | Non
     return None
 
 
-def time_failover(cluster: Cluster, marks: Path, with_etcd: bool) -> float:
+def time_failover(cluster: Cluster, marks: Path, fault: str) -> float:
     leader, etcd_leader = wait_until(cluster.leader, "a leader"), cluster.etcd.leader()
     time.sleep(random.uniform(1, 3))  # To fall anywhere between two renewals of the lease.
     killed_at = time.time()
-    leader.kill()
-    if with_etcd:
+    if fault == FROZEN:  # As with a loss of power, its peers see no connection close.
+        assert leader.process
+        leader.process.send_signal(signal.SIGSTOP)
+    else:
+        leader.kill()
+    if fault == WITH_ETCD:
         cluster.etcd.kill(etcd_leader)
     dead_at = time.time()
     wait_until(lambda: marks.stat().st_mtime > dead_at + 1 and cluster.leader(), "a launch")
     with Client(cluster.connection) as client:
         resumed_at = wait_until(lambda: first_start(client, marks, dead_at), "a new launch")
+    leader.kill()
     cluster.etcd.start()
     leader.start()
     cluster.wait_for_masters()
@@ -46,25 +53,25 @@ def time_failover(cluster: Cluster, marks: Path, with_etcd: bool) -> float:
     return float(resumed_at - killed_at)
 
 
-def main(repeats: Annotated[int, typer.Option(min=1, help="Kills for each row.")] = 10) -> None:
-    """Kill the leader under a job that always has tasks waiting."""
-    samples: dict[str, list[float]] = {name: [] for name, _, _ in CASES}
+def main(repeats: Annotated[int, typer.Option(min=1, help="Faults for each row.")] = 10) -> None:
+    """Stop the leader under a job that always has tasks waiting."""
+    samples: dict[str, list[float]] = {name: [] for name in TARGET_SECONDS}
     with running_cluster(agents=2, slots=1) as cluster:
         marks = cluster.directory / "marks"
         with Client(cluster.connection) as client:
             client.submit(["sh", "-c", SCRIPT, str(marks)], count=1_000_000, **SLOT)
         wait_until(marks.exists, "the first task")
         for _ in range(repeats):
-            for name, with_etcd, _ in CASES:
-                samples[name].append(time_failover(cluster, marks, with_etcd))
+            for name in TARGET_SECONDS:
+                samples[name].append(time_failover(cluster, marks, name))
                 print(f"{name}: {samples[name][-1]:.2f} s", file=sys.stderr)
-    print_table([_row(name, samples[name], target) for name, _, target in CASES])
+    print_table([_row(name, samples[name], target) for name, target in TARGET_SECONDS.items()])
     print(describe_load())
 
 
 def _row(name: str, seconds: list[float], target: float) -> dict[str, object]:
     return {
-        "KILLED": name,
+        "FAULT": name,
         "MEDIAN S": f"{median(seconds):.1f}",
         "WORST S": f"{max(seconds):.1f}",
         "TARGET": f"{target:g}, met by {sum(each <= target for each in seconds)} of {len(seconds)}",

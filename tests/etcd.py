@@ -2,17 +2,9 @@
 
 import json
 import signal
-import socket
 import subprocess
-from contextlib import ExitStack
 
-from tests.live import PATIENCE_SECONDS, program, wait_until
-
-
-def _free_ports(count):
-    with ExitStack() as stack:
-        probes = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
-        return [probe.getsockname()[1] for probe in probes]
+from tests.live import PATIENCE_SECONDS, free_ports, program, wait_until
 
 
 class Etcd:
@@ -26,7 +18,7 @@ class Etcd:
         self, directory, size=1, *, hosts=None, wrappers=None, scheme="http", flags=(), ctl_flags=()
     ):
         hosts = hosts or ["127.0.0.1"] * size
-        ports = _free_ports(2 * len(hosts))
+        ports = free_ports(2 * len(hosts))
         self.directory = directory
         self.endpoints = [f"{scheme}://{host}:{ports.pop()}" for host in hosts]
         self.ctl_flags = list(ctl_flags)

@@ -32,14 +32,16 @@ class Dialogue:
         report_seconds, lease_seconds = self.terms.report_seconds, self.terms.lease_seconds
         return min(report_seconds, lease_seconds / _MESSAGES_PER_LEASE or report_seconds)
 
-    def forget_epoch(self) -> None:
-        """Another cluster counts from its own start."""
-        self.terms = Registered()
+    @property
+    def _bound_to(self) -> str:
+        """Any other cluster would kill the live launches, as it does not know them."""
+        return self.terms.cluster_id if self.launches.live else ""
 
     def registration(self, now_ms: int) -> ConnectRequest:
         self.launches.repeat_updates()
         message = self._message(now_ms, len(self.launches.unsent))
         message.register.CopyFrom(self.identity)
+        message.register.cluster_id = self._bound_to
         message.register.launch_ids.extend([*self.launches.live, *self.launches.ended])
         return message
 
@@ -48,7 +50,9 @@ class Dialogue:
         periods = (terms.report_seconds, terms.heartbeat_seconds, terms.window_seconds)
         if not all(seconds > 0 for seconds in periods) or not terms.lease_seconds >= 0:
             raise Unreachable("the master's answer to the registration is incomplete")
-        if terms.epoch < self.terms.epoch:
+        if self._bound_to not in ("", terms.cluster_id):
+            raise Unreachable(f"this agent still runs tasks of another cluster, {self._bound_to}")
+        if terms.cluster_id == self.terms.cluster_id and terms.epoch < self.terms.epoch:
             raise Unreachable(
                 f"the master's epoch is {terms.epoch}, and this agent has served "
                 f"{self.terms.epoch}; if the master's state was replaced on purpose, "

@@ -8,7 +8,15 @@ from dataclasses import dataclass, field
 import grpc
 
 from offerd import rpc
-from offerd.errors import Conflict, Forbidden, Invalid, Unauthenticated, Unreachable
+from offerd.errors import (
+    Conflict,
+    Forbidden,
+    Invalid,
+    NotYet,
+    OfferdError,
+    Unauthenticated,
+    Unreachable,
+)
 from offerd.masters import EAGER_SECONDS, Masters
 from offerd.together import run_together
 from offerd.v1.agent_pb2 import ConnectRequest, ConnectResponse
@@ -25,7 +33,6 @@ log = logging.getLogger(__name__)
 
 CONNECTION_SECONDS = 3  # A frozen master must not keep the agent from the next for long.
 REGISTRATION_SECONDS = 15
-_NAME_WILL_BE_FREE = "has just disconnected"  # In the one conflict that passes by itself.
 
 _Call = grpc.aio.StreamStreamCall[ConnectRequest, ConnectResponse]
 
@@ -49,14 +56,12 @@ class MasterLink:
         """Stay connected. Only a master's refusal ends this."""
         await self.sampler.first_look.wait()
         masters = self.masters
+        self.dialogue.terms.cluster_id = self.work_dir.read_cluster_id()
         while True:
-            token = masters.connection.token
-            failure = await self._try(masters.address)
-            self._log(failure)
-            self.registered = False
-            await asyncio.sleep(masters.failed(failure))
-            if masters.connection.token != token:
-                self.dialogue.forget_epoch()
+            if failure := await self._try(masters.address):
+                self._log(failure)
+                self.registered = False
+                await asyncio.sleep(masters.failed(failure))
 
     def _log(self, failure: Unreachable) -> None:
         """Each cause once, and none loudly that an election explains."""
@@ -68,13 +73,16 @@ class MasterLink:
             what = "lost the master" if self.registered else "no master yet"
             log.log(level, f"{what}; will retry", extra={"master": address, "cause": str(failure)})
 
-    async def _try(self, address: str) -> Unreachable:
-        """Serve one stream for as long as it lasts, and return why it ended."""
-        connection = self.masters.connection
+    async def _try(self, address: str) -> Unreachable | None:
+        """Serve one stream for as long as it lasts, and return why it ended. None: open it anew."""
+        connection, pings = self.masters.connection, self.masters.are_several
         try:
-            async with rpc.open_async_channel(address, connection) as channel:
+            async with rpc.open_async_channel(address, connection, pings) as channel:
                 call = AgentServiceStub(channel).Connect(metadata=rpc.credentials(connection))
-                await self._serve(call, address)
+                first = await self._register(call, address)
+                if self.masters.are_several and not pings:
+                    return None  # A channel cannot start to ping once it is open.
+                await self._serve(call, address, first)
         except grpc.RpcError as failure:
             return self._judge(failure, address)
         except TimeoutError:
@@ -91,7 +99,7 @@ class MasterLink:
                 declined = _Declined(str(error))
                 declined.leader = error.leader
                 return declined
-            case Conflict() if _NAME_WILL_BE_FREE in str(error):
+            case NotYet():
                 pass
             case Unauthenticated() if self.masters.refresh():
                 pass
@@ -99,16 +107,26 @@ class MasterLink:
                 raise type(error)(f"the master at {address} refused this agent: {error}") from None
         return Unreachable(str(error))
 
-    async def _serve(self, call: _Call, address: str) -> None:
+    async def _register(self, call: _Call, address: str) -> ConnectResponse:
         async with asyncio.timeout(CONNECTION_SECONDS):
             await call.wait_for_connection()
         async with asyncio.timeout(REGISTRATION_SECONDS):
             await _write(call, self._registration(address))
             first = await _read(call)
-        self.dialogue.accept(terms := first.registered)
+        terms, served = first.registered, self.dialogue.terms.cluster_id
+        self.dialogue.accept(terms)
+        self.masters.reached(terms.masters)
+        if terms.cluster_id != served:
+            try:
+                self.work_dir.keep_cluster_id(terms.cluster_id)
+            except OfferdError as error:
+                log.warning("cannot record the cluster", extra={"cause": str(error)})
+        return first
+
+    async def _serve(self, call: _Call, address: str, first: ConnectResponse) -> None:
+        terms = first.registered
         self.registered = True
         self._logged.clear()
-        self.masters.reached(terms.masters)
         self.sampler.adjust(terms.window_seconds, self.dialogue.period_seconds)
         self.loans.adopt(terms.lending)
         log.info("registered", extra={"master": address, "epoch": terms.epoch})

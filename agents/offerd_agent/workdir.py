@@ -9,6 +9,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from offerd.connection import write_private
 from offerd.errors import Conflict, Invalid
 from offerd_agent.exposure import open_way_to_sandboxes
 
@@ -32,6 +33,13 @@ class WorkDir:
     @property
     def launcher(self) -> Path:
         return self.root / "launcher"
+
+    def read_cluster_id(self) -> str:
+        file = self.root / "cluster-id"
+        return file.read_text(errors="replace").strip() if file.exists() else ""
+
+    def keep_cluster_id(self, cluster_id: str) -> None:
+        write_private(self.root / "cluster-id", f"{cluster_id}\n".encode())
 
     # These two are on every task's path, where pathlib's cost would show.
     def sandbox(self, launch_id: str) -> str:

@@ -35,13 +35,17 @@ class Connection:
 
     @staticmethod
     def find(path: str | os.PathLike[str] | None = None) -> Connection:
-        """Read `path`, else $OFFERD_CONNECTION, else the user's own file, else `offerd dev`'s."""
+        return Connection.read(Connection.locate(path))
+
+    @staticmethod
+    def locate(path: str | os.PathLike[str] | None = None) -> Path:
+        """`path`, else $OFFERD_CONNECTION, else the user's own file, else `offerd dev`'s."""
         if named := path or os.environ.get("OFFERD_CONNECTION"):
-            return Connection.read(Path(named))
+            return Path(named)
         own = _user_dir("XDG_CONFIG_HOME", ".config") / FILE_NAME
         for candidate in (own, dev_data_dir() / FILE_NAME):
             if candidate.exists():
-                return Connection.read(candidate)
+                return candidate
         raise NotFound(
             "no cluster is known: start one with `offerd dev`, or name a master's "
             f"{FILE_NAME} with --connection or OFFERD_CONNECTION, or copy it to {own}"

@@ -20,6 +20,10 @@ class Conflict(OfferdError):
     """A name, an address or a directory is taken."""
 
 
+class NotYet(Conflict):
+    """It is held by a peer that may be gone, so waiting may cure this."""
+
+
 class StaleOffer(OfferdError):
     """An offer has expired or was rescinded."""
 
@@ -28,6 +32,18 @@ class Unreachable(OfferdError):
     """No master answers, or the one that does cannot serve."""
 
     leader = ""  # The address to try instead, where the master knows it.
+
+
+class NotTaken(Unreachable):
+    """The call had no effect for certain, so it may be made again."""
+
+
+class Refused(NotTaken):
+    """A master has answered that it cannot serve."""
+
+
+class NoLeader(Refused):
+    """A master has answered that it stands by."""
 
 
 class Superseded(OfferdError):
@@ -44,6 +60,10 @@ class Forbidden(OfferdError):
 
 class OverLimit(OfferdError):
     """The caller has, or does, more than a stated limit allows. Nothing was changed."""
+
+
+class TooFast(OverLimit):
+    """The limit is on the rate, so waiting cures it."""
 
 
 def suggest(word: str, known: Iterable[str]) -> str:

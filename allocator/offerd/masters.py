@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from offerd.connection import Connection
-from offerd.errors import OfferdError, Unreachable
+from offerd.errors import NoLeader, OfferdError, Refused, Unreachable
 
 # A connection as it is, the path of its file, or None for the usual places.
 Source = Connection | str | os.PathLike[str] | None
@@ -16,18 +16,6 @@ Source = Connection | str | os.PathLike[str] | None
 EAGER_SECONDS = 15.0  # An election is over by then, so what lasts longer is an outage.
 ELECTION_SECONDS = 10.0  # How long a new client waits for masters that have no leader.
 _FIRST_PAUSE, _EAGER_PAUSE, _LONGEST_PAUSE = 0.05, 0.4, 5.0
-
-
-class NotTaken(Unreachable):
-    """The call had no effect for certain, so it may be made again."""
-
-
-class Refused(NotTaken):
-    """A master has answered that it cannot serve."""
-
-
-class NoLeader(Refused):
-    """A master has answered that it stands by."""
 
 
 class Masters:
@@ -49,17 +37,26 @@ class Masters:
         self._named = ""
         self._lost_at: float | None = None
         self._pause = _FIRST_PAUSE
+        self._round_began = self._last_round_began = 0.0  # As `seconds_lost` was then.
 
     @property
     def seconds_lost(self) -> float:
         return 0.0 if self._lost_at is None else self._clock() - self._lost_at
 
     @property
+    def are_several(self) -> bool:
+        return len(self.connection.masters) > 1 or bool(self._learned)
+
+    @property
     def electing(self) -> bool:
-        """Whether a leader is likely soon. A lone master's own trouble is no election."""
+        """Whether a leader is likely soon. A lone master's own trouble is no election.
+
+        The round's start counts: by the end of a wait for a frozen master, its answers are old.
+        """
         causes = self._last_round.values()
         sign = Refused if len(causes) > 1 else NoLeader
-        return self.seconds_lost < ELECTION_SECONDS and any(isinstance(c, sign) for c in causes)
+        is_early = self._last_round_began < ELECTION_SECONDS
+        return is_early and any(isinstance(cause, sign) for cause in causes)
 
     def verdict(self) -> Unreachable:
         """Why the last round failed. A master's own word says more than the others' silence."""
@@ -73,17 +70,20 @@ class Masters:
         self._learned = tuple(masters) if len(masters) > 1 else ()
         self._failures, self._last_round, self._named = {}, {}, ""
         self.rounds, self._lost_at, self._pause = 0, None, _FIRST_PAUSE
+        self._round_began = 0.0
 
     def failed(self, error: Unreachable) -> float:
         """Move `address` on, and return the seconds to wait before trying it."""
         if self._lost_at is None:
             self._lost_at = self._clock()
         self._failures[self.address] = error
-        self._named = error.leader or self._named
+        if error.leader or self._named == self.address:  # One that failed must be named afresh.
+            self._named = error.leader
         if untried := [each for each in self._known() if each not in self._failures]:
             self.address = untried[0]
             return 0.0
         self._last_round, self._failures = self._failures, {}
+        self._last_round_began, self._round_began = self._round_began, self.seconds_lost
         self.rounds += 1
         self.refresh()
         self.address, self._named = self._known()[0], ""

@@ -11,20 +11,25 @@ from offerd.errors import (
     Conflict,
     Forbidden,
     Invalid,
+    NoLeader,
     NotFound,
+    NotTaken,
+    NotYet,
     OfferdError,
     OverLimit,
+    Refused,
     Superseded,
+    TooFast,
     Unauthenticated,
     Unreachable,
 )
-from offerd.masters import NoLeader, NotTaken, Refused
 
 MAX_MESSAGE_BYTES = 16 * 2**20
 BATCH_BYTES = 2**20  # Senders start a new message here, well short of the limit.
 MISSED_HEARTBEATS = 3
 PING_INTERVAL_MS = 5000
 PING_TIMEOUT_MS = 10_000
+FAILOVER_PING_TIMEOUT_MS = 3000  # A leader that is silent for this long loses its lease anyway.
 LEAST_PING_INTERVAL_MS = 500  # The master hangs up on a client that pings more often.
 FROM_MASTER = "offerd-refusal"  # A trailer that tells the master's own errors from gRPC's.
 LEADER = "offerd-leader"  # A trailer in which a standby names the master to try instead.
@@ -37,12 +42,13 @@ CHANNEL_OPTIONS = (
 )
 
 
-class TooFast(OverLimit):
-    """The limit is on the rate, so waiting cures it."""
-
-
 # The values of the trailer FROM_MASTER that say more than the status code does.
-REFUSALS: dict[type[OfferdError], str] = {NoLeader: "standby", Refused: "trouble", TooFast: "rate"}
+REFUSALS: dict[type[OfferdError], str] = {
+    NoLeader: "standby",
+    Refused: "trouble",
+    TooFast: "rate",
+    NotYet: "wait",
+}
 STATUS_CODES: dict[type[OfferdError], grpc.StatusCode] = {
     Invalid: grpc.StatusCode.INVALID_ARGUMENT,
     NotFound: grpc.StatusCode.NOT_FOUND,
@@ -75,21 +81,32 @@ _TRANSIENT = (
 
 def open_channel(address: str, connection: Connection) -> grpc.Channel:
     """The operator's streams have no heartbeats, so only pings can tell of a frozen master."""
-    keepalive = (
+    options = (*CHANNEL_OPTIONS, *_keepalive(PING_TIMEOUT_MS))
+    if connection.tls:
+        return grpc.secure_channel(address, _trust(connection), options)
+    return grpc.insecure_channel(address, options)
+
+
+def open_async_channel(
+    address: str, connection: Connection, pings: bool = False
+) -> grpc.aio.Channel:
+    """Pings tell of a frozen master sooner than heartbeats, which helps if another takes over.
+
+    gRPC answers them outside the master's event loop, so a busy master is not taken for frozen.
+    """
+    options = (*CHANNEL_OPTIONS, *(_keepalive(FAILOVER_PING_TIMEOUT_MS) if pings else ()))
+    if connection.tls:
+        return grpc.aio.secure_channel(address, _trust(connection), options)
+    return grpc.aio.insecure_channel(address, options)
+
+
+def _keepalive(timeout_ms: int) -> tuple[tuple[str, int], ...]:
+    return (
         ("grpc.keepalive_time_ms", PING_INTERVAL_MS),
-        ("grpc.keepalive_timeout_ms", PING_TIMEOUT_MS),
-        ("grpc.http2.ping_timeout_ms", PING_TIMEOUT_MS),
+        ("grpc.keepalive_timeout_ms", timeout_ms),
+        ("grpc.http2.ping_timeout_ms", timeout_ms),
         ("grpc.http2.max_pings_without_data", 0),  # Or they stop after two, on a quiet stream.
     )
-    if connection.tls:
-        return grpc.secure_channel(address, _trust(connection), (*CHANNEL_OPTIONS, *keepalive))
-    return grpc.insecure_channel(address, (*CHANNEL_OPTIONS, *keepalive))
-
-
-def open_async_channel(address: str, connection: Connection) -> grpc.aio.Channel:
-    if connection.tls:
-        return grpc.aio.secure_channel(address, _trust(connection), CHANNEL_OPTIONS)
-    return grpc.aio.insecure_channel(address, CHANNEL_OPTIONS)
 
 
 def _trust(connection: Connection) -> grpc.ChannelCredentials:

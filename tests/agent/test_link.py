@@ -177,6 +177,21 @@ async def test_master_of_an_older_epoch_is_not_obeyed(master, tmp_path, caplog):
         await until(lambda: any("epoch is 4" in getattr(r, "cause", "") for r in caplog.records))
 
 
+async def test_another_cluster_is_obeyed_only_once_no_task_is_live(master, tmp_path, caplog):
+    master.terms.cluster_id, master.terms.epoch = "first", 5
+    async with agent_of(master, tmp_path):
+        assert (await master.run("true"))[0].state is TaskState.FINISHED
+        launch_id = master.launch("sh", "-c", f"until [ -e {tmp_path}/go ]; do sleep 0.1; done")
+        await until(lambda: launch_id in master.history)
+        master.terms.cluster_id, master.terms.epoch = "second", 1
+        master.hang_up()
+        await until(
+            lambda: any("cluster, first" in getattr(r, "cause", "") for r in caplog.records)
+        )
+        (tmp_path / "go").touch()
+        await until(lambda: (tmp_path / "cluster-id").read_text() == "second\n")
+
+
 async def test_updates_are_repeated_until_acknowledged(master, tmp_path):
     master.acknowledges = False
     async with agent_of(master, tmp_path):

@@ -120,6 +120,21 @@ def test_renewal_adds_hosts_under_the_same_authority(cluster, tmp_path):
     subprocess.run(verify, cwd=home / "tls", check=True, capture_output=True)
 
 
+def test_init_can_list_every_master(cluster, tmp_path):
+    cluster.cli("init", tmp_path / "m", "--host", "m1,m2", "--all-masters", check=True)
+    assert Connection.read(tmp_path / "m/agent.toml").masters == ("m1:7050", "m2:7050")
+
+
+def test_a_name_that_the_certificate_lacks_cannot_be_advertised(cluster, tmp_path):
+    setup.initialize(home := tmp_path / "m", ["head"], 7050)
+    ports = "--listen", "127.0.0.1:0", "--http", "127.0.0.1:0"
+    result = cluster.cli("master", "--data-dir", home, *ports, "--advertise", "haed")
+    assert "which is for head, localhost" in refusal(result)
+    tls = replace(load_tls(TlsSettings(), home), hosts=["*.lab.org", "::1"])
+    names = "M1.lab.org.", "0::1", "lab.org", "a.b.lab.org"
+    assert list(map(tls.covers, names)) == [True, True, False, False]
+
+
 def test_init_keeps_the_tokens_of_a_cluster_that_had_no_tls(tmp_path):
     Connection(("127.0.0.1:7050",), "old").write(file := tmp_path / "connection.toml")
     setup.initialize(tmp_path, ["head"], 7050)

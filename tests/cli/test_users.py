@@ -1,12 +1,15 @@
 """`offerd users`, `offerd audit` and `offerd agents remove`."""
 
 import json
+from contextlib import ExitStack
 
 import pytest
 
-from offerd import Client, Connection, Invalid, NotFound, Unauthenticated
+from offerd import Client, Conflict, Connection, Invalid, NotFound, Unauthenticated, wire
+from offerd.core.status import Reason, Status, TaskState
 from offerd.version import VERSION
 from tests.cli.shell import refusal, rows
+from tests.live import PATIENCE_SECONDS
 from tests.master.emulated import EmulatedAgent, await_absence
 
 
@@ -51,6 +54,11 @@ def test_each_kind_gets_a_file_that_works(users, flags, kind, roles):
         assert (client.cluster().kind, list(client.cluster().roles)) == (kind, roles)
 
 
+def test_no_user_is_put_beneath_another_by_a_slip(client, users):
+    client.add_user("lab2")
+    assert "be covered by that of lab2" in refusal(users("add", "zed", "--role", "lab2"))
+
+
 def test_no_token_is_made_that_cannot_be_kept(client, users):
     assert "cannot write" in refusal(users("add", "eve", "--out", "missing/eve.toml"))
     assert "eve" not in [user.name for user in client.users()]
@@ -60,6 +68,8 @@ def test_no_token_is_made_that_cannot_be_kept(client, users):
     ("name", "options", "cause"),
     [
         ("admin", {}, "kept for"),
+        (" eve ", {"roles": "lab"}, "ends with a space"),
+        ("*", {}, "default role"),
         ("ada/x", {}, "no '/'"),
         ("a b", {}, "not valid"),
         ("r", {"unix_user": "root"}, "root"),
@@ -90,6 +100,40 @@ def test_removing_an_agent_loses_its_tasks(running_cluster, client):
     assert [(row["NAME"], row["VERSION"]) for row in rows(running_cluster, "agents")] == [
         ("a1", VERSION)
     ]
+
+
+def test_a_removed_users_jobs_keep_her_unix_user(cluster):
+    cluster.start_master()
+    with Client(cluster.connection) as admin:
+        with Client(admin.add_user("ada", unix_user="ada").connection) as ada:
+            ada.submit(["true"])
+        admin.remove_user("ada")
+    cluster.master.kill()
+    cluster.master.wait()
+    cluster.start_master()
+    with Client(cluster.connection) as admin, ExitStack() as stack:
+        agent = stack.push(EmulatedAgent(cluster.connection, "a"))  # Its first message may launch.
+        assert agent.next_launches()[0].unix_user == "ada"
+        assert "ada" not in [user.name for user in admin.users()]
+        with pytest.raises(Conflict, match="--unix-user ada"):
+            admin.add_user("ada")
+        admin.add_user("ada", unix_user="ada")
+
+
+def test_run_names_the_cause_when_the_agent_refuses_the_task(running_cluster, client):
+    cause = "the agent's host has no Unix user 'ada'"
+    with EmulatedAgent(client.connection, "bare", "gizmos:1;cpus:1;mem:999") as agent:
+        run = running_cluster.spawn("refused", "run", "--resources", "gizmos:1", "true")
+        read = next(message.reads[0] for message in agent.stream if message.reads)
+        status = wire.encode_status(Status(TaskState.FAILED, 126, Reason.START_FAILED, cause))
+        agent.send(
+            updates=[{"launch_id": read.launch_id, "status": status}],
+            output=[{"read_id": read.read_id, "error": "the agent has no output"}],
+        )
+        assert run.wait(PATIENCE_SECONDS) == 126
+    assert running_cluster.log("refused") == f"offerd: {cause}\n"
+    await_absence(client, "bare")
+    client.remove_agent("bare")
 
 
 def test_run_can_ask_for_at_most_once(running_cluster, client):

@@ -24,6 +24,7 @@ class Host:
         self.name, self._world = name, world
         self.booted_at = world.loop.now - world.random.uniform(0, 500)
         self.launcher = Launcher(world, self)
+        self.cluster_id = ""
         self.start()
 
     def start(self):
@@ -87,7 +88,7 @@ def replacements(world):
         return world.hosts[CURRENT.get().name]
 
     @asynccontextmanager
-    async def open_channel(address, connection):
+    async def open_channel(address, connection, pings):
         call = world.network.call(address, "Connect")
         try:
             yield call
@@ -96,6 +97,8 @@ def replacements(world):
 
     return [
         (agent, "claim", lambda path, *_: nullcontext(WorkDir(path, here().name))),
+        (WorkDir, "read_cluster_id", lambda _: here().cluster_id),
+        (WorkDir, "keep_cluster_id", lambda _, new: setattr(here(), "cluster_id", new)),
         (agent, "boot_id", lambda: str(here().booted_at)),
         (agent, "TaskUsers", lambda _: SimpleNamespace(switches=False, choose=lambda _: None)),
         (agent, "Collector", _Collector),

@@ -109,6 +109,10 @@ class Store:
         await asyncio.Future()
 
 
+async def _check_nothing(store):
+    """There is only one store here."""
+
+
 class Master:
     def __init__(self, world, name):
         self.name, self._world = name, world
@@ -118,7 +122,7 @@ class Master:
     def start(self):
         self.process = Process(self.name)
         store = Store(self, self._world)
-        self.office = office = Office(CONFIG, store, store.member)
+        self.office = office = Office(CONFIG, store, store.member, _check_nothing)
         self._services = AgentService(office), FrameworkService(office), OperatorService(office)
         self._world.watch(self.process.spawn(office.run()))
         self.process.spawn(store.renew())

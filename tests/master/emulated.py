@@ -12,7 +12,9 @@ from tests.live import wait_until
 
 
 class EmulatedAgent:
-    def __init__(self, connection, name, resources="cpus:4;mem:4096", agent_id=None, known=()):
+    def __init__(
+        self, connection, name, resources="cpus:4;mem:4096", agent_id=None, known=(), **more
+    ):
         self._channel = rpc.open_channel(connection.masters[0], connection)
         self._outbox = SimpleQueue()
         register = agent_pb2.Register(
@@ -20,6 +22,7 @@ class EmulatedAgent:
             name=name,
             resources=wire.encode_resources(parse_resources(resources)),
             launch_ids=known,
+            **more,
         )
         self.send(register=register)
         self.stream = AgentServiceStub(self._channel).Connect(

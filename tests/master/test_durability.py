@@ -15,6 +15,7 @@ from offerd.errors import Unreachable
 from offerd.master.config import MasterConfig
 from offerd.master.office import Office
 from offerd.master.stores.base import Member
+from offerd.master.stores.pin import Pin
 from offerd.master.stores.sqlite import SqliteStore
 from offerd.together import running
 from tests.live import wait_until
@@ -46,7 +47,9 @@ def submitted(job_id, padding=0):
 async def test_a_failed_commit_is_refused_and_leaves_no_trace(tmp_path):
     database = sqlite3.connect(tmp_path / "state.db")
     member = Member("", "here:1", ())
-    office = Office(MasterConfig(), SqliteStore(database, tmp_path, member), member)
+    config = MasterConfig()
+    store = SqliteStore(database, tmp_path, member)
+    office = Office(config, store, member, Pin(tmp_path, config.etcd).check)
 
     async def in_office():
         while True:

@@ -10,7 +10,8 @@ import pytest
 
 from offerd import Client, Connection, Framework, TaskState, Unreachable, rpc, wire
 from offerd.core.status import Status
-from offerd.masters import EAGER_SECONDS, Masters, NoLeader
+from offerd.errors import NoLeader
+from offerd.masters import EAGER_SECONDS, ELECTION_SECONDS, Masters
 from offerd.v1 import operator_pb2 as pb
 from offerd.v1 import operator_pb2_grpc
 from tests.master.emulated import EmulatedAgent
@@ -33,6 +34,19 @@ def test_a_named_leader_comes_next_and_a_stale_name_hides_nobody():
     assert (masters.failed(standby("d:1")), masters.address) == (0, "c:1")
     assert masters.failed(standby("b:1")) > 0
     assert (masters.address, masters.electing) == ("b:1", True)
+
+
+def test_a_round_that_a_frozen_leader_drew_out_is_not_the_last():
+    now = 0.0
+    masters = Masters(THREE, lambda: now)
+    masters.failed(standby("b:1"))
+    now += ELECTION_SECONDS
+    masters.failed(DOWN)
+    masters.failed(standby(""))
+    assert (masters.rounds, masters.electing, masters.address) == (1, True, "a:1")
+    for _ in THREE.masters:
+        masters.failed(standby(""))
+    assert (masters.rounds, masters.electing) == (2, False)
 
 
 def test_pauses_are_short_for_the_length_of_an_election():

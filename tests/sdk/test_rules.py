@@ -2,8 +2,6 @@
 
 import asyncio
 import re
-import socket
-from contextlib import ExitStack
 from urllib.request import urlopen
 
 import pytest
@@ -11,7 +9,7 @@ import pytest
 from offerd import Framework, GangOffer, Invalid, Offer, Refusal, Rescind, TaskSpec
 from offerd import TaskState as State
 from offerd.client.rules import make_rules
-from tests.live import Cluster
+from tests.live import Cluster, free_ports
 from tests.sdk.support import (
     FOREVER,
     SMALL,
@@ -26,14 +24,6 @@ from tests.sdk.support import (
 
 WHOLE_AGENT = "cpus:2"
 ONE_PER_HOST = {"host": 1}
-
-
-def free_ports(count):
-    with ExitStack() as stack:
-        servers = [
-            stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)
-        ]
-        return [server.getsockname()[1] for server in servers]
 
 
 def start_pair(cluster, config=""):

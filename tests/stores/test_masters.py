@@ -1,5 +1,6 @@
 """Real masters, through the loss of a leader, of etcd and of disk space."""
 
+import asyncio
 import os
 import signal
 import subprocess
@@ -9,12 +10,13 @@ from dataclasses import replace
 import grpc
 import pytest
 
-from offerd import Client
+from offerd import Client, Framework
 from offerd.errors import Unreachable
 from offerd.rpc import credentials, open_channel, translate
 from offerd.v1 import operator_pb2, operator_pb2_grpc
 from tests.etcd import Etcd
 from tests.live import PATIENCE_SECONDS, Cluster, missing, wait_until
+from tests.sdk.support import SMALL
 
 ANY_PORTS = "--listen", "127.0.0.1:0", "--http", "127.0.0.1:0"
 
@@ -81,6 +83,27 @@ def test_three_masters_outlast_a_frozen_and_a_killed_leader(tmp_path_factory, se
             assert waiting(replace(third.connection, token=each.connection.token), job_id)
         with Client(third.connection) as client:
             assert "stale" not in [role.name for role in client.roles()]
+
+
+async def test_peers_leave_a_frozen_leader_without_waiting_for_heartbeats(
+    tmp_path_factory, settings
+):
+    config = "report = 1000\nheartbeat = 1000\n" + config_for(settings.endpoints, settings.prefix)
+    with ExitStack() as stack:
+        masters = [Cluster(tmp_path_factory.mktemp("master")) for _ in range(2)]
+        for each in masters:
+            stack.callback(each.stop)
+            each.start_master(config)
+        leader = leader_among(masters)
+        lone = replace(leader.connection, masters=leader.connection.masters[:1])
+        lone.write(file := leader.directory / "lone.toml")  # Peers must learn of the other.
+        leader.start_agent("a1", "cpus:1;mem:1024", "--connection", file)
+        wait_until(lambda: "registered" in leader.log("a1"))
+        async with Framework("f", connection=lone) as framework, asyncio.timeout(PATIENCE_SECONDS):
+            leader.master.send_signal(signal.SIGSTOP)
+            stack.callback(leader.master.send_signal, signal.SIGCONT)
+            await asyncio.to_thread(submit, replace(lone, masters=leader.connection.masters))
+            assert (await framework.launch(["true"], SMALL)).exit_code == 0
 
 
 def test_a_cluster_moves_to_etcd_while_a_task_runs(cluster, settings, tmp_path):

@@ -8,6 +8,7 @@ import typer
 
 from offerd.cli.options import JsonFlag
 from offerd.cli.text import print_json, printable
+from offerd.errors import Invalid
 
 commands = typer.Typer()
 
@@ -24,6 +25,13 @@ def init(
             "Default: this host's name.",
         ),
     ] = None,
+    all_masters: Annotated[
+        bool,
+        typer.Option(
+            "--all-masters",
+            help="Each --host is another master: list them all in the connection files.",
+        ),
+    ] = False,
     port: Annotated[int, typer.Option(min=1, max=65_535, help="The master's, for gRPC.")] = 7050,
     renew: Annotated[
         bool,
@@ -38,7 +46,12 @@ def init(
     from offerd.master.datadir import AGENT_FILE_NAME
 
     named = [each for text in hosts or () for each in text.split(",")]
-    issued = setup.renew(data_dir, named) if renew else setup.initialize(data_dir, named, port)
+    if renew and all_masters:
+        raise Invalid("--renew changes no connection file; a master that joins is listed by itself")
+    if renew:
+        issued = setup.renew(data_dir, named)
+    else:
+        issued = setup.initialize(data_dir, named, port, all_masters)
     own, agents = data_dir / FILE_NAME, data_dir / AGENT_FILE_NAME
     if as_json:
         files = {"connection": str(own.absolute()), "agent_connection": str(agents.absolute())}
@@ -54,6 +67,8 @@ def init(
             f"--data-dir {quote(str(data_dir))} --listen {quote(str(listen))} --advertise {host}"
         )
         lines += [f"{own} and {agents} now ask for TLS; replace any older copies of them."]
+        if named[1:] and not all_masters:
+            lines += [f"They list only {host}, until other masters join it; see --all-masters."]
         lines += ["", "Start the master:", f"  offerd master {flags}"]
         lines += [f"Copy {agents} to each host, and there run:"]
         lines += [f"  offerd agent --connection {AGENT_FILE_NAME} --work-dir /var/lib/offerd-agent"]

@@ -62,6 +62,8 @@ def import_state(
 
     counts = asyncio.run(import_file(file, _settings(data_dir, etcd, config), data_dir, replace))
     _report("imported", counts, as_json)
+    if data_dir and not as_json:
+        say(f"of the masters' own tokens, only those in {data_dir} will be accepted")
 
 
 def _settings(data_dir: Path | None, etcd: str, config: Path | None) -> "MasterConfig":

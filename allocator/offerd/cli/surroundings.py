@@ -12,6 +12,7 @@ SANDBOX_HINT = (
     "this directory is not under the master's shared_paths, so the task had an empty sandbox and "
     "none of your variables. Use absolute paths, or --cwd and --env"
 )
+_NOT_FOUND = 127
 
 
 def shared_directory(shared_paths: Iterable[str]) -> Path | None:
@@ -31,7 +32,8 @@ def missed_directory(failure: Status, argv: Iterable[str]) -> bool:
     """Whether a task may have failed for want of the caller's directory or PATH."""
     names_local_file = any(not word.startswith("/") and os.path.lexists(word) for word in argv)
     failed = failure.state is TaskState.FAILED
-    return failure.reason == Reason.START_FAILED or (failed and names_local_file)
+    not_found = failure.reason == Reason.START_FAILED and failure.exit_code == _NOT_FOUND
+    return not_found or (failed and names_local_file)
 
 
 def inherited_environment(environment: Mapping[str, str], token: str) -> dict[str, str]:

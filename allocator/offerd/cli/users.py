@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import time
+from itertools import product
 from pathlib import Path
 from shlex import quote
 from typing import TYPE_CHECKING, Annotated
@@ -121,7 +122,7 @@ def remove(
     as_json: JsonFlag = False,
     connection: ConnectionFlag = None,
 ) -> None:
-    """Withdraw a token, and close its connections. Its jobs go on."""
+    """Withdraw a token, and close its connections. Its jobs go on, as its Unix user."""
     as_json, connection = with_group_flags(context, as_json, connection)
     with connect(connection) as client:
         left = client.remove_user(name)
@@ -146,14 +147,15 @@ def audit(
 
 
 def _own_roles(client: Client, name: str, groups: list[str] | None) -> list[str]:
-    """A role covers all beneath it, so a user named like a group must not get the group."""
+    """A role covers all beneath it, so nobody may get a group's role by a slip."""
     roles = [f"{each.rstrip('/')}/{name}" if each else name for each in groups or ()]
     for other in client.users() if roles else ():
-        for role in roles:
-            if other.name != name and any(is_within(theirs, role) for theirs in other.roles):
+        for role, theirs in product(roles, other.roles if other.name != name else ()):
+            if is_within(theirs, role) or is_within(role, theirs):
+                relation = "cover" if is_within(theirs, role) else "be covered by"
                 raise Conflict(
-                    f"role {role!r} would cover that of {other.name}; if that is what you want, "
-                    f"use --exact-role {role}"
+                    f"role {role!r} would {relation} that of {other.name}; if that is what you "
+                    f"want, use --exact-role {role}"
                 )
     return roles
 

@@ -11,8 +11,8 @@ import grpc
 from offerd import rpc
 from offerd.client.views import ClusterInfo
 from offerd.connection import Connection
-from offerd.errors import Unauthenticated, Unreachable
-from offerd.masters import Masters, NotTaken, Source
+from offerd.errors import NotTaken, Unauthenticated, Unreachable
+from offerd.masters import Masters, Source
 from offerd.v1.access_pb2_grpc import AccessServiceStub
 from offerd.v1.operator_pb2 import GetClusterRequest
 from offerd.v1.operator_pb2_grpc import OperatorServiceStub

@@ -12,7 +12,7 @@ import grpc
 
 from offerd import rpc
 from offerd.core.names import DEFAULT_ROLE
-from offerd.errors import Conflict, Forbidden, OfferdError, Unauthenticated, Unreachable
+from offerd.errors import Conflict, Forbidden, OfferdError, TooFast, Unauthenticated, Unreachable
 from offerd.masters import Masters
 from offerd.v1 import framework_pb2 as pb
 from offerd.v1.framework_pb2_grpc import FrameworkServiceStub
@@ -82,7 +82,7 @@ class Link:
             try:
                 await self._converse(self._masters.address)
                 return
-            except (Unreachable, Unauthenticated, rpc.TooFast) as error:
+            except (Unreachable, Unauthenticated, TooFast) as error:
                 pause = self._recover(error)
             finally:
                 self.connected = False
@@ -92,7 +92,7 @@ class Link:
     def _recover(self, error: OfferdError) -> float:
         """Return the seconds to wait before the next try."""
         masters = self._masters
-        if isinstance(error, rpc.TooFast):
+        if isinstance(error, TooFast):
             log.warning("pausing: %s", error)
             return SLOW_DOWN_SECONDS * random.uniform(1, 2)
         if not isinstance(error, Unreachable):
@@ -107,9 +107,12 @@ class Link:
         return pause
 
     async def _converse(self, address: str) -> None:
+        connection = self._masters.connection
         try:
-            async with rpc.open_async_channel(address, self._masters.connection) as channel:
-                await self._check_token(channel)
+            async with rpc.open_async_channel(address, connection) as channel:
+                cluster = await self._check_token(channel)
+            pings = self._masters.are_several or len(cluster.masters) > 1
+            async with rpc.open_async_channel(address, connection, pings) as channel:
                 await self._subscribe(channel)
         except TimeoutError:
             raise Unreachable(f"the master at {address} does not answer") from None
@@ -118,7 +121,7 @@ class Link:
         if not self._peer.tearing_down:
             raise Unreachable(f"the master at {address} ended the stream")
 
-    async def _check_token(self, channel: grpc.aio.Channel) -> None:
+    async def _check_token(self, channel: grpc.aio.Channel) -> GetClusterResponse:
         """On a stream, a write that races with the master's refusal would hide its cause."""
         async with asyncio.timeout(CONNECT_SECONDS):
             stub = OperatorServiceStub(channel)
@@ -128,6 +131,7 @@ class Link:
         if cluster.kind == "agent":
             raise Forbidden("this is an agent's token, and a framework needs a user's")
         self._peer.assume_role(next(iter(cluster.roles), DEFAULT_ROLE))
+        return cluster
 
     async def _subscribe(self, channel: grpc.aio.Channel) -> None:
         credentials = rpc.credentials(self._masters.connection)

@@ -43,6 +43,14 @@ def bound_address(listener: socket.socket) -> Address:
     return Address(*listener.getsockname()[:2])
 
 
+def check_advertised(host: str, tls: Tls | None) -> None:
+    if host and tls and not tls.covers(host):
+        raise Invalid(
+            f"--advertise {host}: clients would refuse the certificate, which is for "
+            f"{', '.join(tls.hosts)}; use one of those, or add it with `offerd init --renew --host`"
+        )
+
+
 def advertised(address: Address, host: str, tls: Tls | None) -> Address:
     """The address that others should use."""
     if not host and ip_address(address.host).is_unspecified:

@@ -21,9 +21,10 @@ class DataDir:
 
     def __init__(self, path: Path) -> None:
         self.path = path
+        kept = {name: Connection.read(path / name) for name in _BUILT_IN if (path / name).exists()}
+        self.listed_masters = kept[FILE_NAME].masters if FILE_NAME in kept else ()
         self._tokens = {
-            name: Connection.read(path / name).token if (path / name).exists() else new_token()
-            for name in _BUILT_IN
+            name: kept[name].token if name in kept else new_token() for name in _BUILT_IN
         }
 
     def master_id(self) -> str:

@@ -71,7 +71,6 @@ class Delivery:
             self._last_command = effect.command, encoded, encoded.ByteSize()
         _, command, size = self._last_command
         task = effect.task
-        owner = self._registry.principals.get(task.principal)
         launch = self._agents.draft(task.agent_id, size).launches.add(
             launch_id=task.id,
             epoch=state.epoch,
@@ -80,7 +79,7 @@ class Delivery:
             command=command,
             principal=task.principal,
             revocable=task.revocable,
-            unix_user=owner.unix_user if owner else "",
+            unix_user=self._registry.unix_user_of(task.principal),
         )
         launch.command.env.update(effect.env)
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from collections.abc import Awaitable, Callable
 from dataclasses import replace
 
 from offerd.errors import Invalid, Unreachable
@@ -20,11 +21,18 @@ _STEADY_MS = 10_000  # After a term this long, the next starts without delay.
 
 
 class Office:
-    def __init__(self, config: MasterConfig, store: Store, member: Member) -> None:
+    def __init__(
+        self,
+        config: MasterConfig,
+        store: Store,
+        member: Member,
+        check_store: Callable[[Store], Awaitable[None]],
+    ) -> None:
         self.config, self.store, self.member = config, store, member
         self.metrics = Metrics(lambda: self._shell.state if self._shell else None, config.metrics)
         self.call_rate = RateLimit(config.limits.calls_per_second, "calls_per_second")
         self.trouble = ""  # Why the last term ended, until another begins or another master leads.
+        self._check_store = check_store
         self._shell: Shell | None = None
 
     @property
@@ -63,12 +71,16 @@ class Office:
             await asyncio.sleep(next(delays))
 
     async def _serve_one_term(self) -> None:
+        await self._check_store(self.store)  # Another cluster's leader would admit a candidate.
         await self.store.lead()
+        await self._check_store(self.store)  # A standby may have waited for months.
         shell = await open_shell(self.config, self.store, self.metrics)
         await run_together(shell.run(), self._take_office(shell))
 
     async def _take_office(self, shell: Shell) -> None:
         self._admit_members(shell)
+        if not self.config.etcd.endpoints:
+            self._retire_other_masters(shell)
         await shell.committed()
         self._shell, self.trouble = shell, ""
         log.info("leading", extra={"epoch": shell.state.epoch})
@@ -96,6 +108,18 @@ class Office:
                 if known is None or known.token_hash != own.token_hash:
                     registry.put(replace(known, token_hash=own.token_hash) if known else own)
                     registry.log(now_ms(), "", member.address, "admit master", own.id, "")
+
+    def _retire_other_masters(self, shell: Shell) -> None:
+        """State from etcd has every master's tokens, and this one's under another name too."""
+        registry = shell.registry
+        own = {each.token_hash: registry.named(each.id) for each in self.member.principals}
+        for other in list(registry.principals.values()):
+            heir = own.get(other.token_hash)
+            if other.built_in and (heir is None or heir.id != other.id):
+                if heir:
+                    registry.put(replace(heir, unix_user=other.unix_user))
+                registry.remove(other)
+                registry.log(now_ms(), "", self.member.address, "remove principal", other.id, "")
 
     def _note(self, trouble: str, bug: Exception | None = None) -> None:
         if trouble != self.trouble:

@@ -5,6 +5,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import TYPE_CHECKING
 
 from offerd.core.books.records import Job, Task
+from offerd.core.status import Reason
 from offerd.master.lookup import Unplaced, id_of
 from offerd.v1.agent_pb2 import OutputChunk
 from offerd.v1.operator_pb2 import ReadLogsResponse
@@ -89,6 +90,8 @@ class OutputRelay:
                 chunk = await self._read(task, *offsets, waits)
                 if chunk is None and not (follow and self._is_live(task)):
                     chunk = OutputChunk(error=f"agent {task.agent_name} is not connected")
+                if chunk and not any((*offsets, *_covered_bytes(chunk))):
+                    chunk = _failed_start(task) or chunk
                 if chunk and await _pass_on(task, chunk, follow, send):
                     return
             if chunk and any(covered := _covered_bytes(chunk)):
@@ -118,6 +121,13 @@ def _first_kept(shell: "Shell", job: Job) -> int:
 
 def _is_serving(job: Job) -> bool:
     return job.service is not None and not job.killed
+
+
+def _failed_start(task: Task) -> OutputChunk | None:
+    """A task that the agent itself refused has no output, not even the launcher's complaint."""
+    if task.status.reason != Reason.START_FAILED:
+        return None
+    return OutputChunk(stderr=f"offerd: {task.status.message}\n".encode(), complete=True)
 
 
 def _covered_bytes(chunk: OutputChunk) -> tuple[int, int]:

@@ -11,7 +11,7 @@ from offerd.connection import Connection
 from offerd.daemon import tune_garbage_collector
 from offerd.errors import OfferdError, Unreachable
 from offerd.master.access.tls import load_tls
-from offerd.master.addresses import advertised, bound_address, listen_on
+from offerd.master.addresses import advertised, bound_address, check_advertised, listen_on
 from offerd.master.config import MasterConfig
 from offerd.master.datadir import DataDir, claim_data_dir
 from offerd.master.http import serve_http
@@ -19,6 +19,7 @@ from offerd.master.office import Office
 from offerd.master.services.listener import serve_grpc
 from offerd.master.stores import location
 from offerd.master.stores.base import Member, Store
+from offerd.master.stores.pin import Pin
 from offerd.master.stores.sqlite import open_sqlite
 from offerd.version import VERSION
 
@@ -41,6 +42,7 @@ async def serve(config: MasterConfig, data_dir: Path) -> AsyncIterator[Connectio
 async def _start(stack: AsyncExitStack, config: MasterConfig, data_dir: Path) -> Connection:
     # The ports come first, so that a master that cannot have them leaves no trace.
     tls = load_tls(config.tls, data_dir)
+    check_advertised(config.advertise, tls)
     anywhere = config.insecure or tls is not None
     probe = stack.enter_context(listen_on("--listen", config.listen, anywhere))
     http = stack.enter_context(listen_on("--http", config.http, anywhere))
@@ -49,10 +51,11 @@ async def _start(stack: AsyncExitStack, config: MasterConfig, data_dir: Path) ->
         await location.check_moved(home, config.etcd)
     else:
         location.check_not_on_etcd(data_dir)
+    pin = Pin(data_dir, config.etcd)
     address, master_id = bound_address(probe), home.master_id() if config.etcd.endpoints else ""
     public = str(advertised(address, config.advertise, tls))
     member = Member(master_id, public, home.principals(master_id))
-    office = Office(config, await _open_store(stack, config, data_dir, member), member)
+    office = Office(config, await _open_store(stack, config, data_dir, member), member, pin.check)
     stack.callback(log.info, "master stopped")
     probe.close()  # gRPC binds its own socket, and would not say why it could not.
     await stack.enter_async_context(serve_grpc(office, address, tls))
@@ -62,10 +65,13 @@ async def _start(stack: AsyncExitStack, config: MasterConfig, data_dir: Path) ->
     stack.push_async_callback(_finish_commit, office)
     while not await _is_ready(office):
         await asyncio.sleep(_READY_POLL_SECONDS)
+    with suppress(Unreachable):  # The next term does it, then.
+        await pin.check(office.store)  # A new cluster has its id only now.
     tune_garbage_collector()
 
     url = f"http{'s' if tls else ''}://{advertised(bound_address(http), config.advertise, tls)}"
-    cluster = Connection((public,), "", url, tls is not None, tls.ca if tls else "")
+    masters = (public, *home.listed_masters) if config.etcd.endpoints else (public,)
+    cluster = Connection(masters, "", url, tls is not None, tls.ca if tls else "")
     connection = home.publish(_with_members(cluster, office.store))
     if config.etcd.endpoints:
         stack.callback(background.create_task(_list_members(home, connection, office.store)).cancel)

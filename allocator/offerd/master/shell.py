@@ -1,9 +1,9 @@
 """Owns the core for one term of office. It stores each batch of effects, and then sends it."""
 
 import asyncio
+import secrets
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 from random import Random
 from typing import Any
 
@@ -39,12 +39,13 @@ async def open_shell(config: MasterConfig, store: Store, metrics: Metrics) -> "S
     """Rebuild the state. That is done in a thread, so that the lease is renewed meanwhile."""
     records = await asyncio.to_thread(codec.decode_all, await store.load())
     header = next((each for each in records if isinstance(each, codec.Header)), codec.Header())
-    header = replace(header, format=codec.FORMAT_VERSION, epoch=header.epoch + 1)
+    cluster_id = header.cluster_id or secrets.token_hex(8)
+    header = codec.Header(epoch=header.epoch + 1, cluster_id=cluster_id)
     books = [each for each in records if isinstance(each, Record)]
     core = await asyncio.to_thread(
         Allocator, config, Random(), epoch=header.epoch, records=books, now_ms=now_ms()
     )
-    shell = Shell(config, store, metrics, core, records)
+    shell = Shell(config, store, metrics, core, records, cluster_id)
     shell.keep(header)
     return shell
 
@@ -57,8 +58,10 @@ class Shell:
         metrics: Metrics,
         core: Allocator,
         records: Sequence[codec.Stored],
+        cluster_id: str,
     ) -> None:
         self.config, self.store, self.metrics = config, store, metrics
+        self.cluster_id = cluster_id
         self.agents = Peers(
             agent_pb2.ConnectResponse, config.report_ms / 1000, _REPORTS_PER_HEARTBEAT
         )

@@ -13,7 +13,7 @@ from offerd.core.handlers import absence, offers, tasks
 from offerd.core.names import check_name
 from offerd.core.resources import EMPTY
 from offerd.core.state import State
-from offerd.errors import Conflict, Invalid
+from offerd.errors import Conflict, Invalid, NotYet
 
 MAX_ATTRIBUTES = 1000
 
@@ -83,7 +83,7 @@ def _check_name_is_free(holder: Agent) -> None:
     if holder.connected:
         raise Conflict(f"an agent named {name!r} is connected already; choose another --name")
     if holder.tasks and not holder.unreachable:
-        raise Conflict(
+        raise NotYet(
             f"an agent named {name!r} has just disconnected, and may still run tasks; choose "
             f"another --name, or give them up with `offerd agents remove {name}`"
         )

@@ -1,6 +1,6 @@
 """Bounds how often each principal may call."""
 
-from offerd.rpc import TooFast
+from offerd.errors import TooFast
 
 _BURST_SECONDS = 10
 

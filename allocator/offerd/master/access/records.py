@@ -15,7 +15,7 @@ class Kind(StrEnum):
 class Principal:
     id: str  # Its name.
     kind: Kind
-    token_hash: str
+    token_hash: str  # Empty: it was removed, and is kept for its `unix_user`.
     roles: tuple[str, ...] = ()
     unix_user: str = ""
     built_in: bool = False  # Its token lies in a master's data directory.

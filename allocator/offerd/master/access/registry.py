@@ -6,6 +6,7 @@ import secrets
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 
 from offerd.core.handlers.frameworks import MAX_ROLES
 from offerd.core.names import check_name, check_role
@@ -38,7 +39,9 @@ class Registry:
     def __init__(self, records: Iterable[object], store: Callable[[Stored, bool], None]) -> None:
         """`store` adds a record to the next commit: to keep it (True), or to delete it."""
         records = list(records)
-        self.principals = {each.id: each for each in records if isinstance(each, Principal)}
+        stored = [each for each in records if isinstance(each, Principal)]
+        self.principals = {each.id: each for each in stored if each.token_hash}
+        self.removed = {each.id: each for each in stored if not each.token_hash}
         entries = (each for each in records if isinstance(each, AuditEntry))
         self.audit = deque(sorted(entries, key=lambda entry: entry.serial))
         self._store = store
@@ -56,6 +59,10 @@ class Registry:
             raise NotFound(f"nobody is named {name!r}{suggest(name, self.principals)}")
         return self.principals[name]
 
+    def unix_user_of(self, name: str) -> str:
+        principal = self.principals.get(name) or self.removed.get(name)
+        return principal.unix_user if principal else ""
+
     def add(self, principal: Principal) -> None:
         if principal.id in self.principals:
             raise Conflict(f"{principal.id!r} exists already; `offerd users set` changes it")
@@ -64,12 +71,17 @@ class Registry:
     def put(self, principal: Principal) -> None:
         _check(principal)
         self.principals[principal.id] = principal
+        self.removed.pop(principal.id, None)
         self._store(principal, True)
         self._index()
 
     def remove(self, principal: Principal) -> None:
+        """The work that it leaves must not run as `nobody`, whose tasks can read each other."""
         del self.principals[principal.id]
-        self._store(principal, False)
+        remains = replace(principal, token_hash="")
+        if remains.unix_user:
+            self.removed[remains.id] = remains
+        self._store(remains, bool(remains.unix_user))
         self._index()
 
     def log(self, at_ms: int, principal: str, peer: str, *what: str) -> None:

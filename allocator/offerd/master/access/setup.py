@@ -26,7 +26,9 @@ class Issued(NamedTuple):
     expires: datetime
 
 
-def initialize(data_dir: Path, hosts: Sequence[str], port: int) -> Issued:
+def initialize(
+    data_dir: Path, hosts: Sequence[str], port: int, all_masters: bool = False
+) -> Issued:
     """Tokens that the directory has already are kept."""
     hosts, directory = _checked(hosts or [socket.gethostname()]), data_dir / tls.DIRECTORY
     if any(directory.glob("*")):
@@ -40,8 +42,9 @@ def initialize(data_dir: Path, hosts: Sequence[str], port: int) -> Issued:
         write_private(directory / CA_KEY_FILE, authority.key_pem)
         write_private(directory / tls.CA_FILE, authority.certificate_pem)
         issued = _issue(directory, authority, hosts)
-        master, ca = str(Address(hosts[0], port)), authority.certificate_pem.decode()
-        home.publish(Connection((master,), "", tls=True, ca=ca))
+        listed = dict.fromkeys(hosts if all_masters else hosts[:1])
+        masters = tuple(str(Address(host, port)) for host in listed)
+        home.publish(Connection(masters, "", tls=True, ca=authority.certificate_pem.decode()))
     return issued
 
 

@@ -10,6 +10,7 @@ import grpc
 from cryptography import x509
 
 from offerd.errors import Invalid
+from offerd.master.access.certificates import check_host
 from offerd.master.config import TlsSettings
 
 DIRECTORY = "tls"  # Where `offerd init` puts these three, in the data directory.
@@ -22,6 +23,11 @@ class Tls:
     for_http: ssl.SSLContext
     ca: str  # PEM, for connection files. Empty where clients trust the issuer anyway.
     hosts: list[str]  # That the certificate is good for.
+
+    def covers(self, host: str) -> bool:
+        """A wildcard stands for the first label alone."""
+        host = check_host(host)
+        return bool({host, f"*.{host.partition('.')[2]}"} & set(map(str.lower, self.hosts)))
 
     def own_host(self) -> str:
         """The name to advertise, for a master that listens on every address."""

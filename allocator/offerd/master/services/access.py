@@ -2,8 +2,8 @@
 
 from dataclasses import replace
 
-from offerd.core.names import check_name
-from offerd.errors import Invalid, suggest
+from offerd.core.names import DEFAULT_ROLE, check_name
+from offerd.errors import Conflict, Invalid, suggest
 from offerd.master.access.records import Kind, Principal, hash_secret
 from offerd.master.access.registry import new_token
 from offerd.master.services.guard import Call, Service, rpc
@@ -21,8 +21,8 @@ class AccessService(Service, access_pb2_grpc.AccessServiceServicer):
         if wanted.kind not in tuple(Kind):
             kinds = ", ".join(Kind)
             raise Invalid(f"the kind is one of {kinds}{suggest(wanted.kind, Kind)}")
-        if check_name("name", wanted.name).partition("@")[0] in ("admin", "agents"):
-            raise Invalid(f"the name {wanted.name!r} is kept for the masters' own tokens")
+        _check_new_name(wanted.name)
+        _check_inheritance(call, wanted)
         principal = Principal(
             wanted.name,
             Kind(wanted.kind),
@@ -83,6 +83,24 @@ class AccessService(Service, access_pb2_grpc.AccessServiceServicer):
         )
         for page in pages(entries):
             await call.write(api.ReadAuditResponse(entries=page))
+
+
+def _check_new_name(name: str) -> None:
+    if check_name("name", name).partition("@")[0] in ("admin", "agents"):
+        raise Invalid(f"the name {name!r} is kept for the masters' own tokens")
+    if name != name.strip():
+        raise Invalid(f"the name {name!r} starts or ends with a space")
+    if name == DEFAULT_ROLE:
+        raise Invalid(f"{name!r} is the default role, and cannot be a name")
+
+
+def _check_inheritance(call: Call, wanted: api.Principal) -> None:
+    former = call.shell.registry.removed.get(wanted.name)
+    if former and former.unix_user != wanted.unix_user and call.shell.state.open_jobs[former.id]:
+        raise Conflict(
+            f"the former {former.id} left jobs that run as {former.unix_user}; wait for them, "
+            f"kill them, or pass --unix-user {former.unix_user}"
+        )
 
 
 def _check_not_in_use(call: Call, principal: Principal) -> None:

@@ -2,15 +2,17 @@
 
 import logging
 from functools import partial
+from weakref import WeakKeyDictionary
 
 from offerd import wire
 from offerd.core import events
 from offerd.core.books.records import AgentInfo
 from offerd.core.names import check_name
 from offerd.core.status import Reason, TaskState
-from offerd.errors import Forbidden, Invalid, Superseded
+from offerd.errors import Conflict, Forbidden, Invalid, NotYet, Superseded
 from offerd.master.access.records import Kind, hash_secret
 from offerd.master.clock import now_ms
+from offerd.master.office import Office
 from offerd.master.reports import decode_load
 from offerd.master.services.guard import Call, Service, rpc
 from offerd.master.shell import Shell
@@ -23,9 +25,15 @@ log = logging.getLogger(__name__)
 
 _AGENT_ID_DIGITS = 32
 _LONGEST_DELAY_MS = 600_000  # Further back than this, the clock was reset.
+_CONTEST_REPORTS = 12  # Three times as long as the stream of a dead host lasts.
 
 
 class AgentService(Service, agent_pb2_grpc.AgentServiceServicer):
+    def __init__(self, office: Office) -> None:
+        super().__init__(office)
+        # For an open stream: the name and boot that also claim its id, and since when.
+        self._rivals: WeakKeyDictionary[object, tuple[tuple[str, str], int]] = WeakKeyDictionary()
+
     @rpc
     async def Connect(self, _: object, call: Call) -> None:
         first = await call.context.read()
@@ -35,11 +43,15 @@ class AgentService(Service, agent_pb2_grpc.AgentServiceServicer):
         _check_identity(call, info.name)
         if known := shell.state.agents.by_id.get(info.id):  # It would inherit that agent's tasks.
             _check_identity(call, known.info.name)
+        _check_cluster(shell, first.register.cluster_id)
         boot_id, clock_ms = shell.registered_at.get(info.id, ("", 0))
         if boot_id == info.boot_id and 0 < clock_ms - first.clock_ms < _LONGEST_DELAY_MS:
             # Its list of launches is old, and those that it lacks would be taken as lost.
             raise Superseded("the agent has registered again since it sent this")
+        if known:
+            self._check_not_a_copy(shell, known.info, info)
         shell.apply(events.AgentRegistered(info, first.register.launch_ids))
+        _log_strays(shell, info, first)
         shell.registered_at[info.id] = info.boot_id, first.clock_ms
         stream = shell.agents.attach(info.id)
         receive = partial(_receive, shell, info.id, stream)
@@ -59,6 +71,36 @@ class AgentService(Service, agent_pb2_grpc.AgentServiceServicer):
         data = call.shell.bundles.get(request.bundle, request.principal).data
         for start in range(0, len(data), BATCH_BYTES):
             await call.write(agent_pb2.GetBundleResponse(data=data[start : start + BATCH_BYTES]))
+
+    def _check_not_a_copy(self, shell: Shell, holder: AgentInfo, info: AgentInfo) -> None:
+        """A rebooted host looks like a copy, but its old stream soon times out."""
+        stream, claim = shell.agents.streams.get(info.id), (info.name, info.boot_id)
+        if stream is None or claim == (holder.name, holder.boot_id):
+            return
+        rival, since_ms = self._rivals.get(stream, (None, 0))
+        if rival != claim:
+            self._rivals[stream] = claim, (since_ms := now_ms())
+        is_certain = now_ms() - since_ms > _CONTEST_REPORTS * shell.config.report_ms
+        raise (Conflict if is_certain else NotYet)(
+            f"the agent {holder.name!r} is connected with the same id; if this work directory is a "
+            "copy, as from a cloned image, delete agent-id in it and start the agent again"
+        )
+
+
+def _check_cluster(shell: Shell, cluster_id: str) -> None:
+    if cluster_id not in ("", shell.cluster_id):
+        raise NotYet(
+            f"this is cluster {shell.cluster_id}, and the agent still runs tasks of {cluster_id}; "
+            "it joins once they have ended. To have them killed, delete cluster-id in its work "
+            "directory and restart it"
+        )
+
+
+def _log_strays(shell: Shell, info: AgentInfo, first: agent_pb2.ConnectRequest) -> None:
+    ended = {u.launch_id for u in first.updates if wire.decode_status(u.status).state.terminal}
+    for launch_id in sorted(shell.state.agents.by_id[info.id].strays - ended):
+        facts = {"agent": info.name, "launch_id": launch_id}
+        log.warning("killing a task that is unknown, or was given up", extra=facts)
 
 
 def _check_identity(call: Call, name: str) -> None:
@@ -85,6 +127,7 @@ def _terms(shell: Shell) -> agent_pb2.Registered:
     lending = shell.config.lending
     return agent_pb2.Registered(
         epoch=shell.state.epoch,
+        cluster_id=shell.cluster_id,
         version=VERSION,
         report_seconds=shell.config.report_ms / 1000,
         heartbeat_seconds=shell.agents.heartbeat_seconds,

@@ -9,13 +9,12 @@ from typing import Any
 
 import grpc
 
-from offerd.errors import OfferdError, Unauthenticated, Unreachable
+from offerd.errors import NoLeader, OfferdError, Refused, Unauthenticated, Unreachable
 from offerd.master.access.records import Principal
 from offerd.master.access.rules import OPEN_METHODS, check_method
 from offerd.master.clock import now_ms
 from offerd.master.office import Office
 from offerd.master.shell import Shell
-from offerd.masters import NoLeader, Refused
 from offerd.rpc import FROM_MASTER, LEADER, REFUSALS, status_code
 
 log = logging.getLogger(__name__)

@@ -20,6 +20,7 @@ class Header:
     id: ClassVar[str] = "header"
     format: int = FORMAT_VERSION
     epoch: int = 0  # Grows with each term of a leader.
+    cluster_id: str = ""  # Chosen by the first leader.
 
 
 Stored = records.Record | Principal | AuditEntry | Account | Bundle | Header
@@ -69,7 +70,7 @@ def decode_all(values: Mapping[str, bytes]) -> list[Stored]:
 
 
 def header_of(values: Mapping[str, bytes]) -> Header:
-    """Every format keeps the header's two fields."""
+    """Every format keeps the header's fields."""
     key = key_of(Header())
     header = decode(key, values.get(key, b"{}"))
     assert isinstance(header, Header)

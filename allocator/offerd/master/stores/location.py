@@ -38,13 +38,17 @@ async def check_moved(home: DataDir, settings: EtcdSettings) -> None:
     """A cluster that was in SQLite must be in etcd before its master starts there."""
     from offerd.master.stores.etcd import open_etcd  # A lone master is spared its imports.
 
-    if (home.path / MASTER_ID_FILE).exists() or not await load_local(home.path):
+    if (home.path / MASTER_ID_FILE).exists() or not (local := await load_local(home.path)):
         return
+    # As last stored: a connection file may have been deleted since, to replace its token.
+    keys = [key for key in map(codec.key_of, home.principals("")) if key in local]
+    records = [codec.decode(key, local[key]) for key in keys]
+    own = tuple(each for each in records if isinstance(each, Principal))
     async with open_etcd(settings) as store:
         told = ""
         while True:
             try:
-                await _check_arrived(home, store, settings)
+                await _check_arrived(home, own, store, settings)
                 return
             except Unreachable as error:
                 if str(error) != told:
@@ -59,13 +63,15 @@ async def knows_tokens(store: Store, principals: tuple[Principal, ...]) -> bool:
     return True
 
 
-async def _check_arrived(home: DataDir, store: Store, settings: EtcdSettings) -> None:
+async def _check_arrived(
+    home: DataDir, own: tuple[Principal, ...], store: Store, settings: EtcdSettings
+) -> None:
     if not await store.read(codec.key_of(codec.Header())):
         raise Invalid(
             f"{home.path / sqlite.FILE_NAME} holds a cluster, and etcd has none under "
             f"{settings.prefix}; move it with `offerd state export` and `offerd state import`, "
             "or use another --data-dir to start afresh"
         )
-    if await knows_tokens(store, home.principals("")):
+    if own and await knows_tokens(store, own):
         # With an empty id its principals keep their names, and so all that they own.
         write_private(home.path / MASTER_ID_FILE, b"")

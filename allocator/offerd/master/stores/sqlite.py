@@ -45,12 +45,15 @@ class SqliteStore:
     async def load(self) -> dict[str, bytes]:
         with self._translated():
             self._check_format()
-            if not self._database.execute("SELECT 1 FROM sqlite_master").fetchone():
-                return {}  # No master has led yet.
+            if self._is_new():
+                return {}
             return dict(self._database.execute("SELECT key, value FROM records"))
 
     async def read(self, key: str) -> bytes | None:
         with self._translated():
+            self._check_format()
+            if self._is_new():
+                return None
             rows = self._database.execute("SELECT value FROM records WHERE key = ?", [key])
             return next((value for (value,) in rows), None)
 
@@ -60,6 +63,10 @@ class SqliteStore:
         with self._translated(), self._database:
             self._database.executemany("INSERT OR REPLACE INTO records VALUES (?, ?)", saved)
             self._database.executemany("DELETE FROM records WHERE key = ?", deleted)
+
+    def _is_new(self) -> bool:
+        """Whether no master has led yet."""
+        return not self._database.execute("SELECT 1 FROM sqlite_master").fetchone()
 
     def _check_format(self) -> None:
         (version,) = self._database.execute("PRAGMA user_version").fetchone()

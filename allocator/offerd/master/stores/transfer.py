@@ -7,7 +7,7 @@ from offerd.connection import write_private
 from offerd.errors import Conflict, Invalid, NotFound
 from offerd.master.config import MasterConfig
 from offerd.master.datadir import claim_data_dir
-from offerd.master.stores import backup, location
+from offerd.master.stores import backup, location, pin
 from offerd.master.stores.etcd import open_etcd
 from offerd.master.stores.sqlite import open_sqlite
 
@@ -38,6 +38,7 @@ async def import_file(
         with claim_data_dir(data_dir), open_sqlite(data_dir) as local:
             await backup.restore(local, values, where, overwrite)
             (data_dir / location.MASTER_ID_FILE).unlink(missing_ok=True)
+            (data_dir / pin.FILE_NAME).unlink(missing_ok=True)  # The master adopts what is there.
     else:
         async with open_etcd(config.etcd) as store:
             await store.election.look()
