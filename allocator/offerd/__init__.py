@@ -8,8 +8,10 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from offerd.client.blocking import Client
-    from offerd.client.events import Event, GangOffer, Offer, Refusal, Rescind, Update
+    from offerd.client.events import DrainNotice, Event, GangOffer, Offer, Refusal, Rescind, Update
     from offerd.client.framework import Framework
+    from offerd.client.job_file import read_job
+    from offerd.client.job_spec import JobSpec
     from offerd.client.rules import RuleOptions
     from offerd.client.tasks import Gang, Task, TaskSpec
     from offerd.connection import Connection
@@ -32,12 +34,14 @@ __all__ = [
     "Command",
     "Conflict",
     "Connection",
+    "DrainNotice",
     "Event",
     "Forbidden",
     "Framework",
     "Gang",
     "GangOffer",
     "Invalid",
+    "JobSpec",
     "NotFound",
     "Offer",
     "OfferdError",
@@ -55,6 +59,7 @@ __all__ = [
     "Update",
     "Usage",
     "parse_resources",
+    "read_job",
 ]
 
 # Searched in order, the lightest first.
@@ -65,6 +70,7 @@ _MODULES = (
     "core.resources",
     "connection",
     "client.rules",
+    "client.job_file",
     "client.tasks",
     "client.events",
     "client.framework",

@@ -164,7 +164,7 @@ def test_a_drained_agent_gets_no_task_until_it_is_undrained(running_cluster, cli
     assert running_cluster.json("drain", "a1", "--reason", "new disk")["tasks"] == 0
     job_id = client.submit(["true"], require="host=a1")
     row = rows(running_cluster, "agents")[0]
-    assert (row["STATE"], row["ATTRIBUTES"], row["NOTE"]) == ("draining", "rack=r1", "new disk")
+    assert (row["STATE"], row["ATTRIBUTES"], row["NOTE"]) == ("drained", "rack=r1", "new disk")
     assert client.progress(job_id).pending == 1
     assert running_cluster.cli("undrain", "a1").stdout == "a1 is in service\n"
     assert client.wait(job_id).exit_code == 0

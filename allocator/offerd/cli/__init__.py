@@ -9,7 +9,9 @@ from offerd.cli import (
     agent,
     demo,
     dev,
+    drain,
     explain,
+    fetch,
     frameworks,
     hosts,
     init,
@@ -20,6 +22,7 @@ from offerd.cli import (
     roles,
     simulate,
     state,
+    submit,
     users,
 )
 from offerd.cli.text import say
@@ -34,9 +37,14 @@ app = typer.Typer(
 )
 for module in (
     jobs,
+    submit,
     ps,
+    fetch,
     explain,
     hosts,
+    drain,
+    scale_down,
+    usage,
     frameworks,
     roles,
     init,
@@ -47,6 +55,7 @@ for module in (
     agent,
     perf_collector,
     simulate,
+    snapshot,
     state,
 ):
     app.add_typer(module.commands)

@@ -1,7 +1,8 @@
-"""The commands about what the cluster is made of: agents, their drains, and shared pools."""
+"""The commands about what the cluster is made of: agents and shared pools."""
 
 from __future__ import annotations
 
+import time
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -9,7 +10,16 @@ import typer
 from offerd.cli.connect import connect
 from offerd.cli.options import ConnectionFlag, JsonFlag, with_group_flags
 from offerd.cli.table import Row, print_table
-from offerd.cli.text import amount, amount_in, cell_amounts, plural, print_json, printable, say
+from offerd.cli.text import (
+    amount,
+    amount_in,
+    cell_amounts,
+    duration,
+    plural,
+    print_json,
+    printable,
+    say,
+)
 
 if TYPE_CHECKING:
     from offerd.client.views import AgentInfo, PoolInfo
@@ -61,35 +71,6 @@ def remove(
 
 
 @commands.command(rich_help_panel="Cluster")
-def drain(
-    agent: AgentArgument,
-    reason: Annotated[
-        str, typer.Option(metavar="TEXT", help="Shown by `agents` and `explain`.")
-    ] = "",
-    as_json: JsonFlag = False,
-    connection: ConnectionFlag = None,
-) -> None:
-    """Start no more tasks on an agent. Those that it has run on."""
-    with connect(connection) as client:
-        tasks = client.drain(agent, reason)
-    if as_json:
-        print_json({"agent": agent, "tasks": tasks})
-    else:
-        left = f"{plural(tasks, 'task')} still running" if tasks else "no tasks"
-        typer.echo(f"{printable(agent)} is draining, with {left}")
-
-
-@commands.command(rich_help_panel="Cluster")
-def undrain(
-    agent: AgentArgument, as_json: JsonFlag = False, connection: ConnectionFlag = None
-) -> None:
-    """Return a drained agent to service."""
-    with connect(connection) as client:
-        client.undrain(agent)
-    print_json({"agent": agent}) if as_json else typer.echo(f"{printable(agent)} is in service")
-
-
-@commands.command(rich_help_panel="Cluster")
 def pools(as_json: JsonFlag = False, connection: ConnectionFlag = None) -> None:
     """List the shared pools, such as licences, and what is left in each."""
     with connect(connection) as client:
@@ -131,8 +112,14 @@ def _agent_row(agent: AgentInfo) -> Row:
         "VERSION": agent.version,
         "OTHER": " ".join(f"{name}:{booked(name)}" for name in agent.total if name not in usual),
         "ATTRIBUTES": " ".join(f"{name}={value}" for name, value in agent.attributes.items()),
-        "NOTE": agent.drain_reason,
+        "NOTE": _note(agent),
     }
+
+
+def _note(agent: AgentInfo) -> str:
+    if not (agent.drain_deadline_at and agent.tasks):
+        return agent.drain_reason
+    return f"{agent.drain_reason} ({duration(agent.drain_deadline_at - time.time())} left)".strip()
 
 
 def _pool_row(pool: PoolInfo) -> Row:

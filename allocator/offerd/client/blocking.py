@@ -6,7 +6,7 @@ from typing import Unpack
 
 from offerd.client import views
 from offerd.client.operations.base import local_user, utf8
-from offerd.client.operations.files import FileCalls
+from offerd.client.operations.hosts import HostCalls
 from offerd.client.operations.jobs import JobCalls
 from offerd.client.operations.users import UserCalls
 from offerd.client.options import TaskOptions, shape_and_rules
@@ -16,7 +16,7 @@ from offerd.v1 import operator_pb2 as pb
 from offerd.wire import encode_resources, encode_rules
 
 
-class Client(JobCalls, FileCalls, UserCalls):
+class Client(HostCalls, JobCalls, UserCalls):
     """Talks to whichever master of a connection leads, and waits a little during an election.
 
     An `id` names a job, a task or a framework, and may be cut to any unique prefix. Once a master
@@ -24,27 +24,6 @@ class Client(JobCalls, FileCalls, UserCalls):
     and tell `on_outage` when one begins. `watch` and `logs` may run in threads of their own.
     A connection that came from a file is read again before each reconnection.
     """
-
-    def agents(self) -> list[views.AgentInfo]:
-        pages = self._ask(lambda stub, **how: list(stub.ListAgents(pb.ListAgentsRequest(), **how)))
-        return [views.AgentInfo.decode(agent) for page in pages for agent in page.agents]
-
-    def drain(self, agent: str, reason: str = "") -> int:
-        """Stop offering an agent, and return how many tasks run on there."""
-        with utf8():
-            request = pb.DrainRequest(agent=agent, reason=reason)
-        return int(self._ask(lambda stub, **how: stub.Drain(request, **how)).tasks)
-
-    def undrain(self, agent: str) -> None:
-        self._ask(lambda stub, **how: stub.Undrain(pb.UndrainRequest(agent=agent), **how))
-
-    def remove_agent(self, agent: str) -> int:
-        """Forget an agent that will not return, and say how many tasks are lost with it."""
-        reply = self._ask_once(
-            lambda stub, **how: stub.RemoveAgent(pb.RemoveAgentRequest(agent=agent), **how),
-            "It may have been removed: see `offerd agents`",
-        )
-        return int(reply.lost_tasks)
 
     def pools(self) -> list[views.PoolInfo]:
         reply = self._ask(lambda stub, **how: stub.ListPools(pb.ListPoolsRequest(), **how))

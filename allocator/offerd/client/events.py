@@ -78,7 +78,18 @@ class Refusal:
     stale: bool  # The offer was gone, so the same tasks may well run on another.
 
 
-Event = Offer | GangOffer | Rescind | Update | Refusal
+@dataclass(frozen=True, slots=True)
+class DrainNotice:
+    """An agent where the framework has tasks or offers is leaving service."""
+
+    agent: str
+    reason: str
+    deadline_at: float | None  # When what is left is killed, in seconds since the Unix epoch.
+    task_ids: tuple[str, ...]  # The framework's own, on that agent.
+    cancelled: bool  # The agent is back in service.
+
+
+Event = Offer | GangOffer | Rescind | Update | Refusal | DrainNotice
 
 
 def parts_of(offer: Offer | GangOffer) -> tuple[Offer, ...]:
@@ -106,6 +117,12 @@ def decode_offer(message: pb.Offer) -> Offer:
         gang_id=message.gang_id,
         revocable=message.revocable,
     )
+
+
+def decode_drain(message: pb.DrainNotice) -> DrainNotice:
+    deadline_at = message.deadline_at if message.HasField("deadline_at") else None
+    task_ids = tuple(message.task_ids)
+    return DrainNotice(message.agent, message.reason, deadline_at, task_ids, message.cancelled)
 
 
 def decode_refusal(message: pb.Refusal) -> Refusal:

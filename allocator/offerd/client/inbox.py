@@ -3,7 +3,7 @@
 import asyncio
 from collections import OrderedDict
 
-from offerd.client.events import Event, GangOffer, Offer, Rescind, parts_of
+from offerd.client.events import DrainNotice, Event, GangOffer, Offer, Rescind, parts_of
 from offerd.errors import OfferdError
 
 
@@ -14,6 +14,7 @@ class Inbox:
         # Neither answered nor rescinded. A gang's is here under the id of each of its parts.
         self.offers: dict[str, Offer | GangOffer] = {}
         self._unread: OrderedDict[int, Event] = OrderedDict()  # By `id()`.
+        self._notices: dict[str, DrainNotice] = {}  # The unread ones, by agent.
         self._arrived = asyncio.Event()
         self._closed = False
         self._error: OfferdError | None = None
@@ -23,6 +24,13 @@ class Inbox:
             self.offers.update((part.id, event) for part in parts_of(event))
         self._unread[id(event)] = event
         self._arrived.set()
+
+    def put_notice(self, notice: DrainNotice) -> None:
+        """It takes the place of an unread one about the same agent."""
+        if outdated := self._notices.get(notice.agent):
+            del self._unread[id(outdated)]
+        self._notices[notice.agent] = notice
+        self.put(notice)
 
     def rescind(self, offer_id: str, reason: str) -> None:
         offer = self.offers.get(offer_id)
@@ -47,4 +55,7 @@ class Inbox:
                 raise self._error or StopAsyncIteration
             self._arrived.clear()
             await self._arrived.wait()
-        return self._unread.popitem(last=False)[1]
+        event = self._unread.popitem(last=False)[1]
+        if isinstance(event, DrainNotice):
+            del self._notices[event.agent]
+        return event

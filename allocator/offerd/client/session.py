@@ -11,6 +11,7 @@ from offerd.client.events import (
     GangOffer,
     Offer,
     Refusal,
+    decode_drain,
     decode_offer,
     decode_refusal,
     join_gang,
@@ -139,6 +140,8 @@ class Session:
                 self.inbox.rescind(event.rescind.offer_id, event.rescind.reason)
             case "refusal":
                 self._refused(event.refusal.call_id, decode_refusal(event.refusal))
+            case "drain":
+                self.inbox.put_notice(decode_drain(event.drain))
             case "subscribed":
                 self.hello.framework_id = event.subscribed.framework_id
 

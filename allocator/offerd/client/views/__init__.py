@@ -19,6 +19,8 @@ from offerd.client.views.explanation import (
     RulesInfo,
     Standing,
 )
+from offerd.client.views.jobs import DryRun, JobInfo, JobList, Requeued, Scaled, Submission
+from offerd.client.views.operations import ScaleDownAdvice, UsageReport, UsageRow, Verdict
 from offerd.client.views.roles import ChangedRole, ChildDefaults, RoleInfo
 from offerd.client.views.values import Amounts
 from offerd.client.views.work import (
@@ -41,9 +43,12 @@ __all__ = [
     "ChangedRole",
     "ChildDefaults",
     "ClusterInfo",
+    "DryRun",
     "Explanation",
     "FrameworkInfo",
     "Grant",
+    "JobInfo",
+    "JobList",
     "Killed",
     "Load",
     "Output",
@@ -54,13 +59,20 @@ __all__ = [
     "Relation",
     "RelationList",
     "RemovedUser",
+    "Requeued",
     "Result",
     "RoleInfo",
     "RulesInfo",
+    "ScaleDownAdvice",
+    "Scaled",
     "Standing",
+    "Submission",
     "Tally",
     "TaskInfo",
     "TaskList",
     "Transcript",
+    "UsageReport",
+    "UsageRow",
     "UserInfo",
+    "Verdict",
 ]

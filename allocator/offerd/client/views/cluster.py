@@ -61,6 +61,7 @@ class AgentInfo:
     load: Mapping[str, Load]
     busy_gpus: int  # Withheld, because outside processes use them.
     drain_reason: str
+    drain_deadline_at: float | None
     isolation: str  # "cgroup-v2", "cgroup-v1" or "process".
     lent: Amounts  # To revocable tasks and offers. It is no part of `allocated` or `offered`.
     lendable: Amounts  # How much more could be lent.
@@ -86,6 +87,7 @@ class AgentInfo:
             },
             busy_gpus=message.busy_gpus,
             drain_reason=message.drain_reason,
+            drain_deadline_at=optional(message, "drain_deadline_at"),
             isolation=message.isolation,
             lent=counted(message.lent),
             lendable=tidy(message.lendable),

@@ -1,0 +1,70 @@
+"""`offerd usage`."""
+
+from __future__ import annotations
+
+import time
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from offerd.cli.connect import connect
+from offerd.cli.options import ConnectionFlag, JsonFlag
+from offerd.cli.table import Row, print_table
+from offerd.cli.text import print_json, say
+
+if TYPE_CHECKING:
+    from offerd.client.views import Amounts, UsageRow
+
+commands = typer.Typer()
+
+_MIB_IN_GIB = 1024
+
+
+@commands.command(rich_help_panel="Cluster")
+def usage(
+    since: Annotated[
+        str, typer.Option(metavar="TIME", help="How far back, as in 12h or 30d.")
+    ] = "30d",
+    as_json: JsonFlag = False,
+    connection: ConnectionFlag = None,
+) -> None:
+    """Add up the resource-hours that were booked and used, by role and user."""
+    with connect(connection) as client:
+        report = client.usage(since)
+    start = time.strftime("%Y-%m-%d %H:%M %Z", time.localtime(report.since_at))
+    if as_json:
+        print_json(report)
+    elif not report.rows:
+        say(f"nothing has run since {start}")
+    else:
+        rows = list(map(_row, report.rows))
+        print_table(rows, optional=("GPU-HOURS", "BORROWED"))
+        typer.echo(f"\nSince {start}. USED is measured, as a part of what was booked or borrowed.")
+
+
+def _row(row: UsageRow) -> Row:
+    def used(name: str) -> str | None:
+        held = row.booked.get(name, 0) + row.borrowed.get(name, 0)
+        return f"{row.used[name] / held:.0%}" if held and name in row.used else None
+
+    borrowed = (
+        f"{k}:{_hours(row.borrowed, k)}" for k in ("cpus", "mem", "gpus") if k in row.borrowed
+    )
+    return {
+        "ROLE": row.role,
+        "USER": row.user,
+        "ENDED": f"{row.tasks:,}",
+        "CPU-HOURS": _hours(row.booked, "cpus"),
+        "CPU-USED": used("cpus"),
+        "GIB-HOURS": _hours(row.booked, "mem"),
+        "MEM-USED": used("mem"),
+        "GPU-HOURS": _hours(row.booked, "gpus"),
+        "BORROWED": " ".join(borrowed),
+    }
+
+
+def _hours(amounts: Amounts, name: str) -> str | None:
+    if name not in amounts:
+        return None
+    hours = amounts[name] / (_MIB_IN_GIB if name == "mem" else 1)
+    return f"{hours:,.2f}" if hours >= 0.005 else "<0.01"
