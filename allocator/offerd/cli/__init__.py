@@ -20,9 +20,12 @@ from offerd.cli import (
     perf_collector,
     ps,
     roles,
+    scale_down,
     simulate,
+    snapshot,
     state,
     submit,
+    usage,
     users,
 )
 from offerd.cli.text import say
