@@ -38,6 +38,7 @@ from offerd_agent.load.sampler import Sampler
 from offerd_agent.loans import Loans, send_as_firm
 from offerd_agent.master_link import MasterLink
 from offerd_agent.orders import Orders
+from offerd_agent.shipping.staging import Staging
 from offerd_agent.signals.feed import Feed, parse_command
 from offerd_agent.signals.idle import find_idle_clock
 from offerd_agent.signals.recent import Signals
@@ -132,6 +133,7 @@ async def _serve(
     loops = (  # If one ends, so does the agent.
         _follow(launcher, launches, collector),
         launches.gpus.run(launcher, link.sampler.ask_for_report),
+        Staging(link.work_dir, link.masters, launches).run(),
         collector.run(),
         link.sampler.run(),
         link.run(),

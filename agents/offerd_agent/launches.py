@@ -6,6 +6,7 @@ It does no I/O: orders for the launcher leave through `send`, and time is an arg
 import logging
 from collections import OrderedDict
 from collections.abc import Callable, Iterable
+from typing import NamedTuple
 
 from offerd.core.resources import MILLI
 from offerd.core.status import Reason, Status, TaskState, Usage
@@ -24,7 +25,13 @@ REMEMBERED_LAUNCHES = 10_000
 
 _STAGING = Status(TaskState.STAGING)
 _NEVER_STARTED = Status(TaskState.KILLED, None, Reason.KILLED, "killed while it waited for a GPU")
+_NEVER_UNPACKED = Status(TaskState.KILLED, None, Reason.KILLED, "killed while its files arrived")
 _UNKNOWN = Status(TaskState.KILLED, None, Reason.UNKNOWN_TASK, "killed before it reached the agent")
+
+
+class Prepared(NamedTuple):
+    order: Message
+    gpu_milli: int
 
 
 class Launches:
@@ -42,6 +49,8 @@ class Launches:
         self.requests: dict[str, Request] = {}  # Of the live ones.
         self.dying: set[str] = set()  # The live ones that were killed or evicted.
         self.leased: set[str] = set()  # The live ones that may run at most once.
+        self.unpacking: dict[str, Prepared] = {}  # The live ones that wait for their bundle.
+        self.on_bundle: Callable[[Launch], None] = lambda launch: None
         self.on_end: Callable[[str], None] = lambda launch_id: None
         self.gpus = gpus
         self._start_order = start_order
@@ -70,20 +79,32 @@ class Launches:
             cpus, mem_mib = milli.get("cpus", 0) / MILLI, milli.get("mem", 0) / MILLI
             request = Request(cpus, mem_mib, launch.revocable)
             order = self._start_order(launch) | {"request": request}
-            if gpu_milli := milli.get("gpus"):
-                self.gpus.add(order, gpu_milli)
+            prepared = Prepared(order, milli.get("gpus", 0))
+            if launch.bundle:
+                self.unpacking[launch_id] = prepared
+                self.on_bundle(launch)
             else:
-                self._send(order)
+                self._pass_on(prepared)
             self.live[launch_id] = _STAGING
             self.requests[launch_id] = request
         except Invalid as error:
-            self._update(launch_id, Status(TaskState.FAILED, 126, Reason.START_FAILED, str(error)))
+            self._fail(launch_id, str(error))
+
+    def on_unpacked(self, launch_id: str, failure: str = "") -> None:
+        prepared = self.unpacking.pop(launch_id, None)
+        if prepared and failure:
+            self._fail(launch_id, failure)
+        elif prepared:
+            try:
+                self._pass_on(prepared)
+            except Invalid as error:
+                self._fail(launch_id, str(error))
 
     def renew(self, lease: Lease, now_ms: int) -> None:
         if lease.heard_ms < self._lease.heard_ms or lease == self._lease:
             return
         if self._lease.is_over(now_ms):  # The master may have given these up meanwhile.
-            for launch_id in [each for each in self.gpus.waiting if each in self.leased]:
+            for launch_id in [each for each in self._held_back() if each in self.leased]:
                 self._update(launch_id, EXPIRED)
         self._lease = lease
         self._pass_lease_on()
@@ -92,6 +113,8 @@ class Launches:
         """A repeat can shorten the grace period that has begun."""
         if launch_id in self.gpus.waiting:
             self._update(launch_id, _NEVER_STARTED)
+        elif launch_id in self.unpacking:
+            self._update(launch_id, _NEVER_UNPACKED)
         elif launch_id in self.live:
             self._stop(launch_id, most_grace_seconds)
         elif launch_id not in self.ended:
@@ -99,14 +122,14 @@ class Launches:
 
     def evict(self, launch_id: str, message: str, most_grace_seconds: float) -> None:
         """One that is already dying keeps its cause, and only its grace period can shrink."""
-        if launch_id in self.gpus.waiting:
+        if launch_id in self.gpus.waiting or launch_id in self.unpacking:
             self._update(launch_id, Status(TaskState.KILLED, None, Reason.EVICTED, message))
         elif launch_id in self.live:
             self._stop(launch_id, most_grace_seconds, eviction=message)
 
     def stop_all(self) -> None:
         self._stopping = True
-        for launch_id in list(self.gpus.waiting):
+        for launch_id in self._held_back():
             self.kill(launch_id)
         self.dying.update(self.live)
         self._send({"kind": "stop_all"})
@@ -127,7 +150,7 @@ class Launches:
 
     def on_launcher_lost(self) -> None:
         """Orders that are sent from now on wait for the next launcher."""
-        self._entrusted = self.live.keys() - self.gpus.waiting.keys()
+        self._entrusted = self.live.keys() - self._held_back()
 
     def on_launcher_found(self, events: Iterable[Message]) -> None:
         """Take the launcher's word for what runs. What it was given and does not know is lost."""
@@ -155,6 +178,19 @@ class Launches:
             self.usage[event["id"]] = Usage(**usage)
         self._update(event["id"], status_of(event))
 
+    def _held_back(self) -> list[str]:
+        """The live ones that the launcher has yet to hear of."""
+        return [*self.unpacking, *self.gpus.waiting]
+
+    def _pass_on(self, prepared: Prepared) -> None:
+        if prepared.gpu_milli:
+            self.gpus.add(*prepared)
+        else:
+            self._send(prepared.order)
+
+    def _fail(self, launch_id: str, message: str) -> None:
+        self._update(launch_id, Status(TaskState.FAILED, 126, Reason.START_FAILED, message))
+
     def _stop(self, launch_id: str, most_grace_seconds: float | None, **cause: str) -> None:
         self.dying.add(launch_id)
         order = {"kind": "kill", "id": launch_id, "most_grace_seconds": most_grace_seconds}
@@ -179,5 +215,6 @@ class Launches:
             self.requests.pop(launch_id, None)
             self.dying.discard(launch_id)
             self.leased.discard(launch_id)
+            self.unpacking.pop(launch_id, None)
             self.gpus.release(launch_id)
             self.on_end(launch_id)

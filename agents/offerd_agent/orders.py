@@ -25,6 +25,7 @@ class Orders:
         command = decode_command(launch.command)
         account = self.users.choose(launch.unix_user)
         sandbox = self.work_dir.sandbox(launch_id)
+        output = self.work_dir.output(launch_id)
         own = {
             "OFFERD_SANDBOX": sandbox,
             "OFFERD_AGENT": self.agent_name,
@@ -38,8 +39,9 @@ class Orders:
             "env": {**login_environment(account), **command.env, **own},
             "cwd": command.cwd or sandbox,
             "user": account and account._asdict(),
-            "sandbox": sandbox,
-            "output": self.work_dir.output(launch_id),
+            # The launcher makes this directory, and a bundle's sandbox is there already.
+            "sandbox": f"{output}/unpacked" if launch.bundle else sandbox,
+            "output": output,
             "max_output_bytes": self.max_output_bytes,
             "signal": command.kill_signal,
             "grace_seconds": command.kill_grace_seconds,

@@ -20,7 +20,7 @@ IGNORE_FILE = ".offerdignore"
 
 _CLUTTER = (".git", ".hg", ".svn", "__pycache__", ".*_cache/", ".DS_Store", f"/{IGNORE_FILE}")
 # What a virtual environment holds, and a master's or an agent's own directory.
-_MARKS = ("pyvenv.cfg", "conda-meta", "state.db", "agent.lock")
+_MARKS = (["pyvenv.cfg"], ["conda-meta"], ["state.db", "lock"], ["agent-id", "agent.lock"])
 _CONNECTION_BYTES = 2**16
 _ADVICE = f"leave things out with `exclude`, or in a file named {IGNORE_FILE}"
 
@@ -104,10 +104,11 @@ def _walk(root: Path, prefix: str, ignored: GitIgnoreSpec) -> Iterator[_Entry]:
         raise Invalid(f"cannot ship {root / prefix}: it lies {MAX_DEPTH} directories deep")
     for path in sorted((root / prefix).iterdir()):
         name = prefix + path.name
-        if ignored.match_file(f"{name}/" if path.is_dir() else name):
+        is_directory = path.is_dir()  # Also by a link, as a virtual environment often is.
+        if ignored.match_file(f"{name}/" if is_directory else name):
             continue
         mode, size = (found := path.lstat()).st_mode, found.st_size
-        if any(os.path.lexists(path / mark) for mark in _MARKS):
+        if is_directory and any(all((path / each).exists() for each in mark) for mark in _MARKS):
             continue
         if stat.S_ISDIR(mode):
             yield _Entry(name, mode, 0)

@@ -16,8 +16,7 @@ async def read_files(
     if listing is None or listing.error or not listing.files:
         nothing = f"nothing matches {', '.join(patterns[:3])}"
         yield FetchResponse(task_id=id_of(task), error=_trouble(task, listing) or nothing)
-        return
-    for entry in listing.files:
+    for entry in listing.files if listing else ():
         async for piece in _read_file(reads, task, entry):
             yield piece
 
@@ -29,7 +28,9 @@ async def _read_file(
     offset, last = 0, False
     while not last:
         chunk = await reads.ask(task.agent_id, launch_id=task.id, path=entry.path, offset=offset)
-        data, error = chunk.data if chunk else b"", _trouble(task, chunk)
+        data, error = chunk.data[: entry.size - offset] if chunk else b"", _trouble(task, chunk)
+        if not data and offset < entry.size:
+            error = error or "it shrank while it was read"
         last = not data or offset + len(data) >= entry.size
         yield FetchResponse(
             task_id=id_of(task),
