@@ -96,6 +96,7 @@ services:
       - 127.0.0.1:9090:9090
     volumes:
       - ./deploy/prometheus.yml:/etc/prometheus/prometheus.yml:ro
+      - ./deploy/alerts.yml:/etc/prometheus/alerts.yml:ro
       - join:/var/lib/offerd/join:ro
       - prometheus:/prometheus
 

@@ -1,6 +1,9 @@
 global:
   scrape_interval: 5s  # Agents report their load this often.
 
+rule_files:
+  - alerts.yml
+
 scrape_configs:
   - job_name: offerd
     scheme: https

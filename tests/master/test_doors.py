@@ -15,10 +15,17 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
 
 import offerd.v1
 from offerd import Client, rpc
+from offerd.master.dashboard.routes import FILES
 from offerd.master.http import make_app
 from tests.live import PATIENCE_SECONDS, Cluster
 
-OPEN = {"Health/Check", "GET /healthz", "HEAD /healthz", "GET /metrics", "HEAD /metrics"}
+
+def reads(*paths):
+    return {f"{method} {path}" for method in ("GET", "HEAD") for path in paths}
+
+
+PANELS = ("agent", "cluster", "heat", "jobs", "logs", "relations", "shares", "totals", "waiting")
+OPEN = {"Health/Check", *reads("/healthz", "/metrics", *FILES)}
 ANY_TOKEN, PEOPLE, OPERATORS = {"operator", "user", "agent"}, {"operator", "user"}, {"operator"}
 ADMITTED = {
     "AccessService/AddPrincipal": OPERATORS,
@@ -47,6 +54,7 @@ ADMITTED = {
     "OperatorService/Undrain": OPERATORS,
     "OperatorService/Watch": PEOPLE,
     "ServerReflection/ServerReflectionInfo": ANY_TOKEN,
+    **dict.fromkeys(reads(*(f"/api/{name}" for name in (*PANELS, "work"))), PEOPLE),
 }
 
 OWN_PROTOS = [
@@ -106,7 +114,9 @@ class Doors:
             urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request).close()
         except urllib.error.HTTPError as error:
             with error:
-                return {401: "stranger", 403: "forbidden"}[error.code]
+                # The other two answer a request that names nothing.
+                verdicts = {401: "stranger", 403: "forbidden", 400: "admitted", 404: "admitted"}
+                return verdicts[error.code]
         return "admitted"
 
 

@@ -60,6 +60,8 @@ def dev(
 
     def announce(connection: Connection) -> None:
         typer.echo(f"offerd is serving at {connection.masters[0]}. Ctrl-C stops it.")
+        # A browser sends a fragment to nobody.
+        typer.echo(f"Dashboard: {connection.http}/#token={connection.token}")
         typer.echo(f"Metrics: {connection.http}/metrics\n\nIn another terminal:")
         if data_dir:
             path = shlex.quote(str(data_dir.absolute() / FILE_NAME))

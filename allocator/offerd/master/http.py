@@ -3,17 +3,31 @@
 import socket
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
+from functools import partial
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
 from prometheus_client import CONTENT_TYPE_LATEST, disable_created_metrics, generate_latest
 
-from offerd.errors import Unauthenticated, Unreachable
-from offerd.master.access.records import Kind
+from offerd.errors import Forbidden, NotFound, OfferdError, OverLimit, Unauthenticated, Unreachable
+from offerd.master.access.records import Kind, Principal
 from offerd.master.access.tls import Tls
+from offerd.master.clock import now_ms
+from offerd.master.dashboard.routes import FILES, Answer, Dashboard, Visit, serve_file
 from offerd.master.office import Office
+from offerd.rpc import LEADER
 
-OPEN_ROUTES = frozenset({"/healthz", "/metrics"})  # The second, unless `metrics.token` is set.
+OPEN_ROUTES = frozenset({"/healthz", "/metrics", *FILES})  # `metrics.token` closes the second.
+_STATUSES = {Unauthenticated: 401, Forbidden: 403, NotFound: 404, OverLimit: 429, Unreachable: 503}
+_SAFEGUARDS = {
+    # With the last two, the browser refuses any attempt of the page's to turn text into markup.
+    "Content-Security-Policy": "default-src 'none'; script-src 'self'; style-src 'self'; "
+    "img-src 'self'; connect-src 'self'; base-uri 'none'; form-action 'none'; "
+    "frame-ancestors 'none'; require-trusted-types-for 'script'; trusted-types 'none'",
+    "X-Content-Type-Options": "nosniff",
+    "Referrer-Policy": "no-referrer",
+    "Cache-Control": "no-store",
+}
 _OFFICE = web.AppKey("office", Office)
 
 
@@ -22,6 +36,11 @@ def make_app(office: Office) -> web.Application:
     app = web.Application(middlewares=[_doorman])
     app[_OFFICE] = office
     app.add_routes([web.get("/metrics", _metrics), web.get("/healthz", _health)])
+    dashboard = Dashboard(office)
+    app.add_routes(web.get(path, serve_file) for path in FILES)
+    app.add_routes(web.get(path, partial(_answer, how)) for path, how in dashboard.answers.items())
+    app.cleanup_ctx.append(dashboard.keep_history)
+    app.on_response_prepare.append(_add_safeguards)
     return app
 
 
@@ -44,21 +63,42 @@ async def _doorman(request: web.Request, handler: Handler) -> web.StreamResponse
     is_open = request.path in OPEN_ROUTES - ({"/metrics"} if office.config.metrics.token else set())
     try:
         if not is_open:
-            _check_token(office, request.headers.get("Authorization", ""))
+            _identify(request)
         return await handler(request)
-    except Unauthenticated as error:
-        raise web.HTTPUnauthorized(
-            text=f"{error}\n", headers={"WWW-Authenticate": "Bearer"}
-        ) from None
-    except Unreachable as error:
-        raise web.HTTPServiceUnavailable(text=f"{error}\n") from None
+    except OfferdError as error:
+        status = next((code for kind, code in _STATUSES.items() if isinstance(error, kind)), 400)
+        response = web.Response(status=status, text=f"{error}\n")
+        if isinstance(error, Unauthenticated):
+            response.headers["WWW-Authenticate"] = "Bearer"
+        if isinstance(error, Unreachable) and error.leader:
+            response.headers[LEADER] = error.leader
+        return response
 
 
-def _check_token(office: Office, header: str) -> None:
+def _identify(request: web.Request) -> Principal:
+    header = request.headers.get("Authorization", "")
     if not header.startswith("Bearer "):
         raise Unauthenticated("send the header 'Authorization: Bearer TOKEN'")
-    if office.shell.registry.identify(header.removeprefix("Bearer ")).kind is Kind.AGENT:
-        raise web.HTTPForbidden(text="an agent's token is good for nothing here\n")
+    principal = request.app[_OFFICE].shell.registry.identify(header.removeprefix("Bearer "))
+    if principal.kind is Kind.AGENT:
+        raise Forbidden("an agent's token is good for nothing here")
+    return principal
+
+
+async def _add_safeguards(_: web.Request, response: web.StreamResponse) -> None:
+    response.headers.update(_SAFEGUARDS)
+
+
+async def _answer(answer: Answer, request: web.Request) -> web.Response:
+    """As with a gRPC call, the reply waits until what it shows is stored."""
+    office, principal = request.app[_OFFICE], _identify(request)
+    office.call_rate.charge(principal.id, 1, now_ms())
+    shell = office.shell
+    with shell.registry.serving(principal):
+        await shell.catch_up()
+        body = await answer(Visit(shell, principal, request))
+    await shell.committed()
+    return web.json_response(body=body)
 
 
 async def _metrics(request: web.Request) -> web.Response:

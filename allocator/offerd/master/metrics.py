@@ -7,6 +7,7 @@ from prometheus_client import CollectorRegistry, Histogram, ProcessCollector
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from offerd.core.books.parties import Agent, Seat
 from offerd.core.gate.load import GATED
 from offerd.core.handlers.offers import Outcome
 from offerd.core.placement.predicates import PREDICATE_NAMES
@@ -14,6 +15,7 @@ from offerd.core.resources import MILLI
 from offerd.core.state import State
 from offerd.core.status import LIVE, TaskState
 from offerd.master.config import MetricsSettings
+from offerd.master.dashboard.shares import entitlements
 from offerd.master.views.roles import list_roles
 from offerd.master.views.scale_down import removable
 
@@ -82,6 +84,24 @@ def _frameworks(state: State) -> Iterator[Metric]:
         labels,
         ((key, seat.pending) for key, seat in seats.items()),
     )
+    entitled = dict(entitlements(state.sorter.root))
+    yield _gauge(
+        "framework_entitlement",
+        "The part of the cluster that weights give a framework, among all who have or want work.",
+        labels,
+        ((key, entitled.get(seat.node, 0)) for key, seat in seats.items()),
+    )
+    yield _gauge(
+        "framework_longest_wait_seconds",
+        "The longest that one of a connected framework's firm requests has gone without an offer.",
+        labels,
+        ((key, _longest_wait_ms(state, seat) / 1000) for key, seat in seats.items()),
+    )
+
+
+def _longest_wait_ms(state: State, seat: Seat) -> int:
+    requests = seat.waiting if seat.framework.connected else ()
+    return max((state.now_ms - each.waiting_since_ms for each in requests), default=0)
 
 
 def _resources(state: State) -> Iterator[Metric]:
@@ -161,6 +181,13 @@ def _activity(state: State) -> Iterator[Metric]:
             for each in ("active", "draining", "drained", "disconnected", "unreachable")
         ),
     )
+    reports = Counter(_load_state(agent) for agent in state.agents if agent.connected)
+    yield _gauge(
+        "connected_agents",
+        "Connected agents, by the state of their load statistics.",
+        ["load"],
+        (([each], reports[each]) for each in ("fresh", "stale", "unknown")),
+    )
     counts = state.task_counts
     pending = sum(seat.pending for f in state.frameworks.values() for seat in f.seats.values())
     live = {TaskState.PENDING: pending} | {each: counts[each] for each in LIVE}
@@ -175,6 +202,11 @@ def _activity(state: State) -> Iterator[Metric]:
         "predicate",
         ((name, state.rejections[name]) for name in PREDICATE_NAMES),
     )
+
+
+def _load_state(agent: Agent) -> str:
+    is_fresh = any(each.fresh for each in agent.load.values())
+    return "fresh" if is_fresh else "stale" if agent.load else "unknown"
 
 
 def _lending(state: State) -> Iterator[Metric]:

@@ -1,0 +1,39 @@
+"""A row of JSON for every agent. The master serves others between two slices of them."""
+
+import asyncio
+import json
+from operator import attrgetter
+
+from offerd.core.books.parties import Agent
+from offerd.core.gate.load import GATED
+from offerd.core.state import State
+from offerd.errors import NotFound, suggest
+
+_SLICE_AGENTS = 100
+
+
+async def heat_map(state: State, resource: str) -> bytes:
+    if resource not in (known := {*GATED, *state.agents.total}):
+        raise NotFound(f"no agent has {resource!r}{suggest(resource, known)}")
+    agents, pieces = sorted(state.agents, key=attrgetter("info.name")), []
+    for first in range(0, len(agents), _SLICE_AGENTS):
+        await asyncio.sleep(0)
+        rows = [_row(state, agent, resource) for agent in agents[first : first + _SLICE_AGENTS]]
+        pieces.append(json.dumps(rows)[1:-1])
+    return f"[{','.join(pieces)}]".encode()
+
+
+def _row(state: State, agent: Agent, resource: str) -> tuple[object, ...]:
+    """Booked and used are parts of the whole. What is not known is None."""
+    booked = used = risk = None
+    if total := agent.info.resources.counts.get(resource):
+        booked = round(1 - agent.free.counts.get(resource, 0) / total, 3)
+    if estimate := state.gate.estimate(agent, resource):
+        used = round(measured_use(agent, resource) / estimate.capacity, 3)
+        risk = round(state.gate.risk(agent, resource, estimate), 4)
+    return agent.info.name, agent.state, len(agent.tasks), booked, used, risk
+
+
+def measured_use(agent: Agent, resource: str) -> float:
+    load = agent.load.get(resource)
+    return load.summary.mean + sum(load.summary.by_loan.values()) if load and load.fresh else 0

@@ -1,0 +1,37 @@
+import { session } from "./api.js";
+
+export const number = (value) => Number(value).toLocaleString("en", { maximumFractionDigits: 2 });
+export const plural = (count, noun) => `${number(count)} ${noun}${Number(count) === 1 ? "" : "s"}`;
+export const clock = (time) => new Date(time * 1000).toLocaleTimeString("en-GB");
+export const ago = (time) => `${duration(session.now - time)} ago`;
+export const stateOf = (status) => status.state.replace("TASK_STATE_", "").toLowerCase();
+
+export function percent(part) {
+  if (part === null) return "–";
+  return `${(part * 100).toFixed(part > 0 && part < 0.1 ? 1 : 0)}%`;
+}
+
+export function duration(seconds) {
+  const [size, unit] = [[86400, "d"], [3600, "h"], [60, "min"]].find(([n]) => seconds >= 2 * n) ?? [1, "s"];
+  return `${Math.max(Math.round(seconds / size), 0)} ${unit}`;
+}
+
+export function amount(name, value) {
+  const [size, unit] = ["mem", "disk"].includes(name)
+    ? ([[2 ** 20, " TiB"], [1024, " GiB"]].find(([n]) => value >= n) ?? [1, " MiB"])
+    : [1, ""];
+  const scaled = value / size;
+  return number(scaled.toFixed(scaled >= 100 ? 0 : scaled >= 10 ? 1 : 2)) + unit;
+}
+
+export const amounts = (byName) =>
+  Object.entries(byName).sort().map(([name, value]) => `${amount(name, value)} ${name}`).join(" · ");
+
+export function resources(list) {
+  const sums = new Map();
+  for (const { name, scalar, items, ranges } of list) {
+    const size = scalar ?? items?.items.length ?? ranges.ranges.reduce((n, r) => n + r.last - r.first + 1, 0);
+    sums.set(name, (sums.get(name) ?? 0) + size);
+  }
+  return amounts(Object.fromEntries(sums));
+}

@@ -1,0 +1,55 @@
+# Alerts for one offerd cluster. See docs/monitoring.md.
+groups:
+  - name: offerd
+    rules:
+      - alert: OfferdNoLeader
+        expr: absent(offerd_leader == 1)  # Also when no master can be scraped.
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: No master leads. Tasks run on, but nothing is placed.
+
+      - alert: OfferdFrameworkStarved
+        expr: >-
+          offerd_framework_longest_wait_seconds > 15 * 60
+          and offerd_framework_dominant_share < offerd_framework_entitlement / 2
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: >-
+            {{ $labels.framework }} holds under half of its entitlement, and has a request that gets
+            no offer. Try `offerd explain {{ $labels.framework_id }}`.
+
+      - alert: OfferdAgentsStale
+        expr: offerd_connected_agents{load="stale"} > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "Connected agents that have stopped reporting their load: {{ $value }}."
+
+      - alert: OfferdAgentsUnreachable
+        expr: offerd_agents{state="unreachable"} > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "Agents that the master cannot reach: {{ $value }}."
+
+      - alert: OfferdOverloadBudgetExceeded
+        # A few minutes of lending say nothing of a budget of a few percent.
+        expr: >-
+          increase(offerd_lending_observed_overload_seconds_total[1h])
+          / (increase(offerd_lending_watched_seconds_total[1h]) > 30 * 60)
+          > offerd_lending_risk_budget
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: >-
+            Agents that lend were over their {{ $labels.resource }} threshold for
+            {{ $value | humanizePercentage }} of the last hour.
+
+      - alert: OfferdSlowRounds
+        expr: histogram_quantile(0.99, rate(offerd_round_duration_seconds_bucket[5m])) > 0.5
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: Over 1% of rounds take more than half a second, and the master serves nobody meanwhile.

@@ -1,0 +1,46 @@
+import pytest
+from playwright.sync_api import expect, sync_playwright
+
+from tests.dashboard.lively import MARKUP, lively_cluster
+from tests.live import PATIENCE_SECONDS, program
+
+QUIET = ("--disable-background-networking", "--disable-component-update", "--disable-quic")
+
+
+@pytest.fixture(scope="module")
+def lively(tmp_path_factory):
+    """Of 68 CPUs, research holds 34 with a weight of 3, and web holds 17 with a weight of 1."""
+    with lively_cluster(tmp_path_factory.mktemp("lively"), agents=4) as lively:
+        lively.client.set_role("research", weight=3)
+        lively.tokens = {
+            name: lively.client.add_user(name, roles=["web"]).connection.token
+            for name in ("ana", "bo")
+        }
+        lively.submit("sweep", "ana", "research", "cpus:2;mem:1024", count=17)
+        lively.submit("api", "bo", "web", "cpus:4;mem:1024", service={"replicas": 4})
+        lively.submit("too-large", "ana", "research", "cpus:64")
+        script = f"echo '{MARKUP} é'; echo oops >&2; exec sleep 600"
+        lively.submit(MARKUP, "", "web", "cpus:1;mem:64", script, lively.tokens["ana"])
+        yield lively
+
+
+@pytest.fixture(scope="module")
+def browser():
+    """Playwright runs an event loop, so it must not outlive its module."""
+    expect.set_options(timeout=PATIENCE_SECONDS * 1000)
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=program("chromium"), args=QUIET)
+
+
+@pytest.fixture
+def page(browser):
+    """No test may meet a script error, a dialog or a breach of the page's policy."""
+    mishaps = []
+    with browser.new_context(viewport={"width": 1400, "height": 900}) as context:
+        page = context.new_page()
+        page.set_default_timeout(PATIENCE_SECONDS * 1000)
+        page.on("pageerror", mishaps.append)
+        page.on("dialog", lambda dialog: (mishaps.append(dialog.message), dialog.dismiss()))
+        page.on("console", lambda line: "Policy" in line.text and mishaps.append(line.text))
+        yield page
+    assert mishaps == []

@@ -1,0 +1,120 @@
+"""What each panel costs on a large cluster: `python -m tests.dashboard.measure [SCREENSHOT]`.
+
+The master is real, and its agents exist only on its books. Times are the CPU time of its thread.
+"""
+
+import asyncio
+import socket
+import sys
+import time
+from pathlib import Path
+from random import Random
+from statistics import median
+from tempfile import TemporaryDirectory
+from urllib.request import ProxyHandler, Request, build_opener
+
+from playwright.sync_api import sync_playwright
+
+from offerd.core import events
+from offerd.core.books.records import AgentInfo, Job
+from offerd.core.gate.load import Summary
+from offerd.core.resources import parse_resources
+from offerd.daemon import tune_garbage_collector
+from offerd.master.access.records import Kind, Principal, hash_secret
+from offerd.master.config import MasterConfig
+from offerd.master.dashboard import cache
+from offerd.master.http import serve_http
+from offerd.master.office import Office
+from offerd.master.stores.base import Member
+from offerd.master.stores.sqlite import open_sqlite
+from tests.core.harness import TRUE
+from tests.dashboard.conftest import QUIET
+from tests.live import program
+
+AGENTS, USERS, TOKEN = 10_000, 1000, "measure"
+PANELS = ("heat", "totals", "shares", "waiting", "jobs", "work?id=j0", "relations")
+DRAW = """async () => {
+  const maps = (await import("/agents.js")).heatMaps({}, 240), { json } = Response.prototype;
+  document.querySelector("main").append(maps.node);
+  Response.prototype.json = async function () {
+    const rows = await json.call(this);
+    window.received = performance.now();
+    return rows;
+  };
+  const times = [];
+  while (times.length < 9) {
+    await maps.refresh();
+    times.push(performance.now() - received);
+  }
+  return times;
+}"""
+
+
+async def fill(shell):
+    random, shape = Random(0), parse_resources("cpus:16;mem:64G")
+    for n in range(AGENTS):
+        shell.apply(events.AgentRegistered(AgentInfo(f"a{n}", f"host-{n:05}", shape)))
+    for n in range(USERS):
+        for name, cpus in ((f"j{n}", 4), (f"w{n}", 32)):
+            shape = parse_resources(f"cpus:{cpus};mem:1G")
+            shell.apply(events.JobSubmitted(Job(name, name, f"u{n}", f"r{n % 8}", shape, TRUE, 30)))
+    await shell.catch_up()
+    for agent in shell.state.agents:
+        parts = {key: random.uniform(0, 4) for key in agent.tasks}
+        mean = sum(parts.values())
+        shell.apply(events.LoadReported(agent.info.id, {"cpus": Summary(16, mean, 1, mean, parts)}))
+    await shell.catch_up()
+
+
+async def cost_of(url):
+    """The milliseconds that an answer took in all, and the most without a pause."""
+    request = Request(url, headers={"Authorization": f"Bearer {TOKEN}"})
+    answer = asyncio.create_task(
+        asyncio.to_thread(lambda: build_opener(ProxyHandler({})).open(request).read())
+    )
+    turns = [0]
+    while not answer.done():
+        before = time.thread_time()
+        await asyncio.sleep(0)
+        turns.append(1000 * (time.thread_time() - before))
+    return sum(each for each in turns if each > 0.1), max(turns), len(answer.result())
+
+
+def draw(url):
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=program("chromium"), args=QUIET)
+        page = browser.new_page(viewport={"width": 1400, "height": 1100})
+        page.goto(f"{url}/#token={TOKEN}")
+        page.get_by_text("10,000 agents").first.wait_for()
+        for path in sys.argv[1:]:
+            page.screenshot(path=path)
+        page.get_by_role("link", name="Relations").click()  # A quiet page.
+        print(f"three heat maps are drawn in {median(page.evaluate(DRAW)):.0f} ms (wall clock)")
+
+
+async def main(directory):
+    cache.REST_RATIO = cache.LEAST_LIFETIME_SECONDS = 0  # Every answer is made anew.
+    member = Member("", "here:1", (Principal("admin", Kind.OPERATOR, hash_secret(TOKEN)),))
+    settings = {"gate": {"stale_after": "1h"}, "scale_down": {"every": 0}, "patience": "1h"}
+    with open_sqlite(directory, member) as store, socket.create_server(("127.0.0.1", 0)) as port:
+        office = Office(MasterConfig.model_validate(settings), store, member)
+        running, url = (
+            asyncio.create_task(office.run()),
+            f"http://127.0.0.1:{port.getsockname()[1]}",
+        )
+        await asyncio.sleep(1)
+        await fill(office.shell)
+        tune_garbage_collector()
+        print(f"{AGENTS} agents, {len(office.shell.state.tasks)} tasks, {USERS} users")
+        async with serve_http(office, port, None):
+            for panel in PANELS:
+                costs = [await cost_of(f"{url}/api/{panel}") for _ in range(5)]
+                total, stall, size = map(median, zip(*costs, strict=True))
+                print(f"{panel:12}{total:5.0f} ms, {stall:3.0f} ms at a time, {size:7} bytes")
+            await asyncio.to_thread(draw, url)
+        running.cancel()
+
+
+if __name__ == "__main__":
+    with TemporaryDirectory() as scratch:
+        asyncio.run(main(Path(scratch)))

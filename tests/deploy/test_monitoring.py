@@ -1,0 +1,102 @@
+"""The alert rules and the Grafana dashboard, against a real Prometheus and a live master."""
+
+import json
+import math
+import re
+import subprocess
+from contextlib import suppress
+from urllib.error import URLError
+from urllib.parse import urlencode
+from urllib.request import ProxyHandler, build_opener
+
+import pytest
+
+from tests.dashboard.lively import lively_cluster
+from tests.live import PATIENCE_SECONDS, ROOT, free_ports, program, wait_until
+from tests.master.emulated import EmulatedAgent
+
+DEPLOY = ROOT / "deploy"
+PANELS = json.loads((DEPLOY / "grafana.json").read_text())["panels"]
+QUERIES = {f"{p['title']} {t['refId']}": t["expr"] for p in PANELS for t in p["targets"]}
+
+
+class Prometheus:
+    def __init__(self, port):
+        self.url = f"http://127.0.0.1:{port}/api/v1"
+
+    def get(self, path, **query):
+        with build_opener(ProxyHandler({})).open(f"{self.url}/{path}?{urlencode(query)}") as page:
+            return json.load(page)["data"]
+
+    def values(self, query):
+        return [float(each["value"][1]) for each in self.get("query", query=query)["result"]]
+
+    def has(self, query):
+        with suppress(URLError, ConnectionError):
+            return self.values(query)
+
+
+@pytest.fixture(scope="module")
+def lively(tmp_path_factory):
+    directory = tmp_path_factory.mktemp("lively")
+    with lively_cluster(directory, agents=1, gate="stale_after = 2") as lively:
+        lively.client.set_role("research", weight=3)
+        lively.submit("too-large", "ana", "research", "cpus:64")
+        yield lively
+
+
+@pytest.fixture(scope="module")
+def prometheus(lively, tmp_path_factory):
+    directory, [port] = tmp_path_factory.mktemp("prometheus"), free_ports(1)
+    targets = [{"targets": [lively.url.removeprefix("http://")]}]
+    config = {
+        "global": {"scrape_interval": "1s", "evaluation_interval": "1s"},
+        "rule_files": [str(DEPLOY / "alerts.yml")],
+        "scrape_configs": [{"job_name": "offerd", "static_configs": targets}],
+    }
+    (directory / "prometheus.yml").write_text(json.dumps(config))
+    flags = ("--config.file=prometheus.yml", "--storage.tsdb.path=data")
+    command = [program("prometheus"), *flags, f"--web.listen-address=127.0.0.1:{port}"]
+    with subprocess.Popen(command, cwd=directory) as process:
+        try:
+            prometheus = Prometheus(port)
+            wait_until(lambda: prometheus.has("offerd_agent_risk"), "a scrape")
+            lively.submit("api", "bo", "web", "cpus:1;licences:1")  # So that there is a latency.
+            wait_until(lambda: prometheus.has("offerd_launch_latency_seconds_count > 0"))
+            yield prometheus
+        finally:
+            process.terminate()
+
+
+def test_the_rules_pass_their_unit_tests():
+    command = [program("promtool"), "test", "rules", DEPLOY / "alerts.test.yml"]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE_SECONDS)
+    assert result.returncode == 0, result.stdout + result.stderr
+
+
+@pytest.mark.parametrize("name", QUERIES)
+def test_a_panel_has_data(prometheus, name):
+    values = prometheus.values(QUERIES[name].replace("$__rate_interval", "5m"))
+    assert values
+    assert all(map(math.isfinite, values))
+
+
+def test_the_master_has_every_series_that_a_rule_reads(prometheus):
+    """The unit tests make up their series, so they cannot notice one that was renamed."""
+    [group] = prometheus.get("rules")["groups"]
+    text = " ".join(rule["query"] for rule in group["rules"])
+    selectors = re.findall(r"offerd_\w+(?:\{.*?\})?", text)
+    assert len(selectors) >= len(group["rules"])
+    assert [each for each in selectors if not prometheus.values(each)] == []
+
+
+def test_a_wait_and_an_entitlement_are_measured(prometheus):
+    wait_until(lambda: prometheus.has('offerd_framework_longest_wait_seconds{role="research"} > 1'))
+    assert prometheus.values('offerd_framework_longest_wait_seconds{role="web"}') == [0]
+    assert prometheus.values('offerd_framework_entitlement{role="research"}') == [0.75]
+
+
+def test_an_agent_that_stops_reporting_starts_an_alert(lively, prometheus):
+    with EmulatedAgent(lively.cluster.connection, "silent") as agent:
+        agent.report(1)
+        assert wait_until(lambda: prometheus.has('ALERTS{alertname="OfferdAgentsStale"}'))
