@@ -117,13 +117,15 @@ def test_output_is_for_its_owner(page, lively):
 
 def test_a_timeline_and_output_follow_a_retry(page, lively, tmp_path):
     go = tmp_path / "go"
-    script = f"[ -e {go} ] && exec echo second; echo first; until [ -e {go} ]; do sleep .1; done; "
-    job = lively.submit("flaky", "ana", "web", "cpus:0.1;mem:64", script + "exit 3", retries=1)
+    first = f"echo first; until [ -e {go} ]; do sleep .1; done; exit 3"
+    script = f"if [ -e {go} ]; then echo second; exec sleep 600; else {first}; fi"
+    job = lively.submit("flaky", "ana", "web", "cpus:0.1;mem:64", script, retries=1)
     visit(page, lively, f"work?id={job}")
     expect(page.get_by_label("stdout")).to_have_text("first")
     go.touch()
     expect(page.get_by_label("stdout")).to_have_text("second")
-    steps = ["staging", "running", "failed", "staging", "running", "finished"]
+    lively.client.kill(job)
+    steps = ["staging", "running", "failed", "staging", "running", "killed"]
     expect(page.locator(".timeline b")).to_have_text(steps)
     expect(page.locator(".timeline li").nth(2)).to_contain_text("exit 3")
 

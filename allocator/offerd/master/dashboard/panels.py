@@ -18,7 +18,7 @@ from offerd.core.state import State
 from offerd.core.status import LIVE, TaskState
 from offerd.core.tracker import Tracker
 from offerd.master.dashboard.heat import measured_use
-from offerd.master.lookup import Subject, Unplaced, id_of, owner_of
+from offerd.master.lookup import Subject, Unplaced, id_of
 from offerd.master.views import explanation, parties, work
 
 Panel = dict[str, Any]
@@ -75,7 +75,7 @@ def jobs(state: State, search: str) -> Panel:
 
 def subject(state: State, found: Subject) -> Panel:
     total, tasks = work.list_tasks(state, found)
-    panel = {"id": id_of(found), "owner": owner_of(found), "tasks": _tasks(state, tasks, total)}
+    panel: Panel = {"id": id_of(found), "tasks": _tasks(state, tasks, total)}
     if isinstance(found, Job):
         panel["job"] = _plain(work.describe_job(state, found))
     elif isinstance(found, Framework):
