@@ -45,9 +45,9 @@ def background(cluster, directory, *arguments):
 
 
 def rows(cluster, *arguments):
-    """The table as dictionaries, cut at the titles' columns."""
+    """The first table as dictionaries, cut at the titles' columns."""
     result = cluster.cli(*arguments, env=cluster.env | {"COLUMNS": "200"})
-    header, *lines = result.stdout.splitlines()
+    header, *lines = result.stdout.partition("\n\n")[0].splitlines()
     starts = [(f" {header} ").index(f" {title} ") for title in header.split()]
     spans = list(zip(starts, [*starts[1:], None], strict=True))
     return [{header[a:b].strip(): line[a:b].strip() for a, b in spans} for line in lines]

@@ -34,7 +34,7 @@ def test_errors_have_their_types(client):
     with pytest.raises(NotFound):
         client.wait("nope")
     with pytest.raises(Invalid, match="list of words"):
-        client.submit("echo hello")
+        client.submit(5)
     with pytest.raises(Invalid, match="UTF-8"):
         client.tasks("\udcff")
 

@@ -24,9 +24,11 @@ BAR_SECONDS = 0.1
 BAR_CELLS = 20
 LINE_SECONDS = 5.0  # Without a terminal: the least time between two lines of progress,
 LINE_STEPS = 20  # and the most lines in all.
-EVICTION_SECONDS = 1.0  # The least time between two looks for evictions,
-EVICTION_TASKS = 100  # and the largest job in which each is told.
-STOPPED_BY_OFFERD = (Reason.TIME_LIMIT, Reason.GANG_FAILED)
+ATTEMPT_SECONDS = 1.0  # The least time between two looks for retries and evictions,
+ATTEMPT_TASKS = 100  # and the largest job in which each is told.
+STOPPED_BY_OFFERD = (Reason.TIME_LIMIT, Reason.GANG_FAILED, Reason.DEPENDENCY_FAILED)
+
+_FIGURE = re.compile(r"[\d.,]+( [MG]iB)?")
 
 
 class Commentary:
@@ -40,15 +42,15 @@ class Commentary:
         self._explain_at = 0.0
         self._reason: object = None
         self._examined: Progress | None = None
-        self._examine_at = self._started_at + EVICTION_SECONDS
+        self._examine_at = self._started_at + ATTEMPT_SECONDS
         self._told_attempts: dict[str, int] = {}
 
     def update(self, progress: Progress) -> None:
         """Call this on any news, and now and then without."""
         now = time.monotonic()
         if progress is not self._examined and now >= self._examine_at:
-            self._examined, self._examine_at = progress, now + EVICTION_SECONDS
-            self._tell_of_evictions(progress)
+            self._examined, self._examine_at = progress, now + ATTEMPT_SECONDS
+            self._tell_of_attempts(progress)
         if progress.pending != self._pending:  # The queue moves, so nothing is stuck yet.
             if self._reason and progress.total == 1 and progress.running:
                 self._screen.say(f"{progress.id} starts, after {self._elapsed()}")
@@ -62,8 +64,7 @@ class Commentary:
             self._show(progress, now)
 
     def conclude(self, progress: Progress, output_was_read: bool) -> None:
-        if time.monotonic() >= self._started_at + EVICTION_SECONDS:
-            self._tell_of_evictions(progress)
+        self._tell_of_attempts(progress)
         self._tell_of_outcome(progress, output_was_read)
         failure = progress.first_failure
         if failure and failure.reason == Reason.OUT_OF_MEMORY:
@@ -71,8 +72,8 @@ class Commentary:
         elif self._screen.is_watched and (advice := sizing_advice(progress)):
             self._screen.say(advice)
 
-    def _tell_of_evictions(self, progress: Progress) -> None:
-        if progress.total > EVICTION_TASKS:
+    def _tell_of_attempts(self, progress: Progress) -> None:
+        if progress.total > ATTEMPT_TASKS:
             return
         try:
             tasks = self._client.tasks(progress.id).tasks
@@ -80,11 +81,11 @@ class Commentary:
             return  # The watch will report it.
         for task in tasks:
             for run in task.earlier:
-                is_news = run.number > self._told_attempts.get(task.id, 0)
-                if is_news and run.status.reason == Reason.EVICTED:
+                if run.number > self._told_attempts.get(task.id, 0):
                     self._told_attempts[task.id] = run.number
+                    cause = run.status.message or run.status.reason or run.status.state
                     self._screen.say(
-                        f"{task.id} on {run.agent}: {run.status.message or 'evicted'}; "
+                        f"{task.id} on {run.agent}: {cause}; "
                         f"it runs again, as attempt {run.number + 1}"
                     )
 
@@ -119,15 +120,21 @@ class Commentary:
                 self._screen.say(f"{stopped[0].id}{others}: {stopped[0].message}")
 
     def _explain(self, progress: Progress) -> None:
+        if why := held_back(self._client, progress.id):
+            self._tell_of_wait(progress, _FIGURE.sub("", why), why)
+            return
         try:
             explanation = self._client.explain(progress.id)
         except OfferdError:
             return  # The job or the master is gone, which the watch will report.
-        reason = _gist(explanation)
-        if explanation.pending and not explanation.fits and reason != self._reason:
-            self._reason = reason
-            waiting = f"has {plural(explanation.pending, 'task')}" if progress.total > 1 else "is"
-            self._screen.say(f"{progress.id} {waiting} waiting: {explain_briefly(explanation)}")
+        if explanation.pending and not explanation.fits:
+            self._tell_of_wait(progress, _gist(explanation), explain_briefly(explanation))
+
+    def _tell_of_wait(self, progress: Progress, gist: object, why: str) -> None:
+        if gist != self._reason:
+            self._reason = gist
+            waiting = f"has {plural(progress.pending, 'task')}" if progress.total > 1 else "is"
+            self._screen.say(f"{progress.id} {waiting} waiting: {why}")
 
     def _show(self, progress: Progress, now: float) -> None:
         tally = f"{progress.ended:,}/{progress.total:,}"
@@ -145,13 +152,20 @@ class Commentary:
         return duration(time.monotonic() - self._started_at)
 
 
+def held_back(client: Client, id: str) -> str:
+    """Why the job of this id, or of this task, asks for no room. Empty if it does ask."""
+    try:
+        return client.jobs(id.partition(".")[0]).jobs[0].held_back
+    except OfferdError:
+        return ""  # It is a framework's task; or it is gone, which other calls will report.
+
+
 def _gist(explanation: Explanation) -> tuple[str, frozenset[str]]:
     """The reason without its figures, which change with every load report."""
     messages = [f"{each.predicate} {each.message}" for each in explanation.rejections]
     messages += [bound.message for bound in explanation.bounds]
-    figure = re.compile(r"[\d.,]+( [MG]iB)?")
     return "agents" if explanation.agents else "none", frozenset(
-        figure.sub("", m) for m in messages
+        _FIGURE.sub("", m) for m in messages
     )
 
 

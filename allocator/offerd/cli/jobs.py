@@ -9,22 +9,24 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from offerd.cli import surroundings
+from offerd.cli.commentary import held_back
 from offerd.cli.connect import connect
 from offerd.cli.foreground import Foreground
 from offerd.cli.options import ConnectionFlag, JsonFlag
 from offerd.cli.screen import Screen
 from offerd.cli.task_flags import TaskFlags, takes_task_flags
 from offerd.cli.text import plain, plural, print_json, printable
-from offerd.core.command import DEFAULT_GRACE_SECONDS, DEFAULT_KILL_SIGNAL, Command
+from offerd.core.command import DEFAULT_GRACE_SECONDS, DEFAULT_KILL_SIGNAL
 
 if TYPE_CHECKING:
     from offerd.client.blocking import Client
+    from offerd.client.job_spec import JobSpec
     from offerd.client.views import Progress, Transcript
 
 commands = typer.Typer()
 
 IdArgument = Annotated[
-    str, typer.Argument(metavar="ID", help="A job or a task. Any unique prefix will do.")
+    str, typer.Argument(metavar="ID", help="A job or a task, by any unique prefix; or a name.")
 ]
 
 
@@ -36,6 +38,30 @@ def run(
     ],
     task: TaskFlags,
     name: Annotated[str, typer.Option(metavar="TEXT", help="Default: the program's name.")] = "",
+    retries: Annotated[
+        int, typer.Option(metavar="N", help="Run a task that fails again, up to so many times.")
+    ] = 0,
+    max_running: Annotated[
+        int, typer.Option(metavar="N", help="The most tasks at a time. Default: no cap.")
+    ] = 0,
+    priority: Annotated[
+        int, typer.Option(metavar="N", help="Among your own jobs, higher ones start first.")
+    ] = 0,
+    after: Annotated[
+        list[str] | None,
+        typer.Option(metavar="JOB", help="Start once it has succeeded: id or name. Repeatable."),
+    ] = None,
+    ship: Annotated[
+        Path | None,
+        typer.Option(metavar="DIR", help="Copy it into each task's sandbox, and start there."),
+    ] = None,
+    exclude: Annotated[
+        list[str] | None, typer.Option(metavar="PATTERN", help="Do not ship these. Repeatable.")
+    ] = None,
+    output: Annotated[
+        list[str] | None,
+        typer.Option(metavar="PATTERN", help="Files that `fetch` brings back. Repeatable."),
+    ] = None,
     detach: Annotated[
         bool, typer.Option("--detach", "-d", help="Print the job's id, and leave it running.")
     ] = False,
@@ -58,8 +84,8 @@ def run(
         str, typer.Option(metavar="SIGNAL", help="What asks a task to stop.")
     ] = DEFAULT_KILL_SIGNAL,
     kill_grace: Annotated[
-        float, typer.Option(metavar="SECONDS", help="The time from that signal to SIGKILL.")
-    ] = DEFAULT_GRACE_SECONDS,
+        str, typer.Option(metavar="TIME", help="The time from that signal to SIGKILL.")
+    ] = f"{DEFAULT_GRACE_SECONDS:g}s",
     at_most_once: Annotated[
         bool,
         typer.Option("--at-most-once", help="Have its host stop it when cut off from the master."),
@@ -68,30 +94,39 @@ def run(
     connection: ConnectionFlag = None,
 ) -> None:
     """Run a command on the cluster, show its output, and exit with its code."""
-    environment = dict(os.environ)  # As the caller had it, before `connect` adds to it.
-    variables = surroundings.parse_assignments(env or ())
+    environment = {} if clean_env else dict(os.environ)  # Before `connect` adds to it.
+    spec: JobSpec = {
+        **task.options(),
+        "command": argv,
+        "name": name,
+        "role": task.role,
+        "count": task.count,
+        "retries": retries,
+        "max_running": max_running,
+        "priority": priority,
+        "after": after or (),
+        "exclude": exclude or (),
+        "outputs": output or (),
+        "env": surroundings.parse_assignments(env or ()),
+        "kill_signal": kill_signal,
+        "kill_grace": kill_grace,
+        "at_most_once": at_most_once,
+    }
+    if cwd:
+        spec["cwd"] = surroundings.named_directory(cwd)
+    if ship:
+        spec["ship"] = ship
     screen = Screen()
     with connect(connection, screen.report_outage) as client:
-        shared = surroundings.shared_directory(client.cluster().shared_paths)
-        directory = surroundings.named_directory(cwd) if cwd else shared
-        if shared and not clean_env:
-            inherited = surroundings.inherited_environment(environment, client.connection.token)
-            variables = inherited | {"PWD": str(directory)} | variables
-        command = Command(
-            argv=tuple(argv),
-            env=variables,
-            cwd=str(directory or ""),
-            kill_signal="SIG" + kill_signal.upper().removeprefix("SIG"),
-            kill_grace_seconds=kill_grace,
-            at_most_once=at_most_once,
-        )
+        spec = surroundings.settle(spec, client, None, environment)
         foreground = Foreground(client, screen)
         if not detach:
             foreground.kill_on_signals()
-        job_id = client.submit(
-            command, count=task.count, role=task.role, name=name, **task.options()
-        )
-        if detach:
+        submission = client.submit_job(spec)
+        job_id = submission.id
+        if detach:  # Otherwise the commentary will say why it waits.
+            for warning in submission.warnings:
+                screen.say(f"warning: {warning}")
             print_json({"id": job_id}) if as_json else typer.echo(job_id)
             return
         if as_json:
@@ -100,8 +135,8 @@ def run(
             pieces = client.logs(job_id, follow=True)
             exit_code = foreground.attend(job_id, lambda: screen.relay(pieces, task.count > 1))
     failure = foreground.progress and foreground.progress.first_failure
-    if failure and not directory and surroundings.missed_directory(failure, argv):
-        screen.say(surroundings.SANDBOX_HINT)
+    if failure and not (ship or "cwd" in spec) and surroundings.missed_directory(failure, argv):
+        screen.say(surroundings.OUTPUT_HINT if output else surroundings.SANDBOX_HINT)
     raise typer.Exit(exit_code)
 
 
@@ -131,7 +166,8 @@ def logs(
     with connect(connection, screen.report_outage) as client:
         progress = client.progress(id)
         if progress.pending == progress.total:
-            screen.say(f"{progress.id} has yet to start; `offerd explain {progress.id}` says why")
+            why = held_back(client, progress.id) or f"`offerd explain {progress.id}` says why"
+            screen.say(f"{progress.id} has yet to start; {why}")
         if as_json:
             print_json(output := _transcribe(client, progress.id, follow))
             readable = not any(task.error for task in output)

@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 import time
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from offerd.cli.commentary import held_back
 from offerd.cli.connect import connect
 from offerd.cli.options import ConnectionFlag, JsonFlag
 from offerd.cli.table import Row, print_table
 from offerd.cli.text import amount, amount_in, duration, print_json, say
+from offerd.cli.timeline import timeline
 from offerd.core.resources import Ranges
+from offerd.core.status import TaskState
 
 if TYPE_CHECKING:
     from offerd.client.views import TaskInfo
@@ -25,7 +29,7 @@ commands = typer.Typer()
 def ps(
     id: Annotated[
         str,
-        typer.Argument(metavar="ID", help="A job, a task or a framework, by any unique prefix."),
+        typer.Argument(metavar="ID", help="A job, a task or a framework: a prefix, or a name."),
     ] = "",
     every: Annotated[
         bool, typer.Option("--all", "-a", help=f"Go past {PS_ROWS} rows, as --json does.")
@@ -33,22 +37,31 @@ def ps(
     as_json: JsonFlag = False,
     connection: ConnectionFlag = None,
 ) -> None:
-    """List tasks: the live, the pending, then the latest to end."""
+    """List tasks: the live, the pending, then the latest to end. One task shows its timeline."""
     with connect(connection) as client:
         listing = client.tasks(id, limit=0 if every or as_json else PS_ROWS)
+        waiting = {task.job_id for task in listing.tasks if task.state is TaskState.PENDING}
+        holds = {job: held_back(client, job) for job in waiting if job and id and not as_json}
     if as_json:
         print_json(listing.tasks)
     elif not listing.tasks:
         say(f"{id} has no tasks" if id else "no tasks yet; try `offerd run -- echo hello`")
     else:
-        rows = [_task_row(task, detailed=bool(id)) for task in listing.tasks]
+        rows = [
+            _task_row(task)
+            | ({"NOTE": _note(task, holds)} if id else {"FRAMEWORK": task.framework})
+            for task in listing.tasks
+        ]
         optional = ("REVOCABLE", "ATTEMPT", "ADDRESS", "GPUS", "LEFT")
         print_table(rows, elastic=("NAME", "FRAMEWORK", "NOTE"), optional=optional)
         if hidden := listing.total - len(rows):
             typer.echo(f"and {hidden:,} more; --all lists them")
+        elif id and len(rows) == 1 and (events := timeline(listing.tasks[0])):
+            typer.echo()
+            print_table(events, optional=("REASON", "NOTE"))
 
 
-def _task_row(task: TaskInfo, detailed: bool) -> Row:
+def _task_row(task: TaskInfo) -> Row:
     ended_at = task.ended_at or time.time()
     return {
         "ID": task.id,
@@ -64,7 +77,6 @@ def _task_row(task: TaskInfo, detailed: bool) -> Row:
         "GPUS": task.resources.get("gpus"),
         "TIME": task.launched_at and duration(ended_at - task.launched_at),
         "LEFT": None if task.time_left_seconds is None else duration(task.time_left_seconds),
-        **({"NOTE": _note(task)} if detailed else {"FRAMEWORK": task.framework}),
     }
 
 
@@ -76,7 +88,9 @@ def _used_of(task: TaskInfo, name: str) -> str:
     return asked if used is None else f"{amount(name, round(used, 2))}/{asked}"
 
 
-def _note(task: TaskInfo) -> str:
+def _note(task: TaskInfo, holds: Mapping[str, str]) -> str:
+    if task.state is TaskState.PENDING and (why := holds.get(task.job_id or "")):
+        return why
     if task.message or not task.earlier:
         return task.message
     return f"attempt {task.earlier[-1].number}: {task.earlier[-1].status.message}"

@@ -1,25 +1,53 @@
-"""Chooses the directory and the environment of a task that `offerd run` starts."""
+"""Chooses the directory and the environment of a task that the command line starts."""
+
+from __future__ import annotations
 
 import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from offerd.cli.text import say
 from offerd.core.status import Reason, Status, TaskState
 from offerd.errors import Invalid
 
+if TYPE_CHECKING:
+    from offerd.client.blocking import Client
+    from offerd.client.job_spec import JobSpec
+
 SANDBOX_HINT = (
     "this directory is not under the master's shared_paths, so the task had an empty sandbox and "
-    "none of your variables. Use absolute paths, or --cwd and --env"
+    "none of your variables. Use --ship, absolute paths, or --cwd and --env"
 )
+OUTPUT_HINT = "a task with --output starts in an empty sandbox; --ship . brings this directory"
 _NOT_FOUND = 127
 
 
-def shared_directory(shared_paths: Iterable[str]) -> Path | None:
-    """The caller's directory as every host knows it, if it is under a shared path."""
+def settle(
+    spec: JobSpec, client: Client, home: Path | None, environment: Mapping[str, str]
+) -> JobSpec:
+    """Where the cluster shares the job's `home`, tasks get the environment and start there.
+
+    The default `home` is the caller's directory. A job that ships files or has outputs starts in
+    its sandbox all the same, since that is where those are.
+    """
+    settled = spec.copy()
+    if shared := shared_directory(client.cluster().shared_paths, home):
+        if not (spec.get("ship") or spec.get("outputs")):
+            settled.setdefault("cwd", shared)
+        inherited = inherited_environment(environment, client.connection.token)
+        inherited.pop("PWD", None)
+        if environment and (cwd := settled.get("cwd")):
+            inherited["PWD"] = str(cwd)
+        settled["env"] = {**inherited, **spec.get("env", {})}
+    return settled
+
+
+def shared_directory(shared_paths: Iterable[str], directory: Path | None = None) -> Path | None:
+    """A directory, by default the caller's, as every host knows it, if under a shared path."""
     for shared in map(Path, shared_paths):
         # On this host the shared path may be a link, which the caller's directory never shows.
-        if (here := _caller_directory()).is_relative_to(local := shared.resolve()):
+        if (here := directory or _caller_directory()).is_relative_to(local := shared.resolve()):
             return shared / here.relative_to(local)
     return None
 

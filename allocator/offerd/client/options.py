@@ -16,12 +16,6 @@ class TaskOptions(Shape, RuleOptions, total=False):
     """What each task needs, where it may go, and how it runs."""
 
 
-class JobOptions(TaskOptions, total=False):
-    count: int
-    role: str
-    name: str
-
-
 def shape_and_rules(options: Mapping[str, Any]) -> tuple[Resources, Rules]:
     known = [*Shape.__annotations__, *RuleOptions.__annotations__]
     for name in options:

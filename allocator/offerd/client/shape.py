@@ -1,5 +1,6 @@
 """What each task of a job needs, as keyword arguments."""
 
+from collections.abc import Mapping
 from typing import TypedDict
 
 from offerd.core.resources import MILLI, Entry, Resources, parse_entries, parse_scalar
@@ -16,7 +17,7 @@ class Shape(TypedDict, total=False):
     mem: Amount  # MiB, or text with a unit. Default: 512.
     gpus: Amount
     ports: Amount  # How many.
-    resources: str  # Anything else, as Mesos text: "disk:10G;licences:1".
+    resources: str | Mapping[str, Amount]  # Anything else: "disk:10G;licences:1", or by name.
 
 
 def make_shape(
@@ -24,8 +25,12 @@ def make_shape(
     mem: Amount = None,
     gpus: Amount = None,
     ports: Amount = None,
-    resources: str = "",
+    resources: str | Mapping[str, Amount] = "",
 ) -> Resources:
+    if isinstance(resources, Mapping):
+        resources = ";".join(f"{name}:{amount}" for name, amount in resources.items())
+    if not isinstance(resources, str):
+        raise Invalid(f"resources is a text such as 'disk:10G;licences:1', not {resources!r}")
     if ports is not None and parse_scalar("ports", str(ports)) >= _LOWEST_USUAL_PORT * MILLI:
         raise Invalid(
             f"ports says how many a task needs; for port {ports} itself, "

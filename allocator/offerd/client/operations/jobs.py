@@ -2,54 +2,80 @@
 
 from __future__ import annotations
 
-from collections.abc import Generator, Iterator, Sequence
+import os
+from collections.abc import Generator, Iterator
 from contextlib import closing
 from typing import Any, Unpack
 
 from offerd.client import views
-from offerd.client.operations.base import Caller, local_user, utf8
-from offerd.client.options import JobOptions, TaskOptions, shape_and_rules
+from offerd.client.job_spec import JobOptions, JobSpec, Runnable, check_replicas, encode_job
+from offerd.client.operations.base import local_user, utf8
+from offerd.client.operations.files import FileCalls
 from offerd.client.output import Bookmark, transcribe
-from offerd.core.command import Command
-from offerd.errors import Invalid, Unreachable
+from offerd.client.rules import as_texts
+from offerd.errors import NotTaken, Unreachable
 from offerd.v1 import operator_pb2 as pb
 from offerd.v1.operator_pb2_grpc import OperatorServiceStub
-from offerd.wire import encode_command, encode_resources, encode_rules
 
 
-class JobCalls(Caller):
-    def submit(
-        self,
-        command: Command | Sequence[str],
-        *,
-        count: int = 1,
-        role: str = "",
-        name: str = "",
-        **options: Unpack[TaskOptions],
-    ) -> str:
-        """Queue a job, and return its id."""
-        if isinstance(command, str):
-            raise Invalid(f"a command is a list of words, such as ['sh', '-c', {command!r}]")
-        if not isinstance(command, Command):
-            command = Command(tuple(command))
-        if not 0 < count < 2**63:
-            raise Invalid(f"a job has from 1 to 100,000,000 tasks, not {count:,}")
-        shape, rules = shape_and_rules(options)
+class JobCalls(FileCalls):
+    def submit(self, command: Runnable, **options: Unpack[JobOptions]) -> str:
+        """Queue a job, and return its id. `submit_job` also returns the master's warnings."""
+        return self.submit_job({"command": command, **options}).id
+
+    def submit_job(self, spec: JobSpec) -> views.Submission:
+        """Ship what the job names, and queue it."""
+        request = _request(spec)
+        if directory := spec.get("ship"):
+            request.bundle = self.ship(directory, as_texts("exclude", spec.get("exclude", ())))
+        request.key = request.key or os.urandom(16).hex()  # So that it is safe to repeat.
+
+        def call(stub: OperatorServiceStub, **how: Any) -> pb.SubmitJobResponse:
+            return stub.SubmitJob(request, **how)
+
+        self._dialer.link()  # Until a master has answered, nothing is in doubt.
+        try:
+            reply = self._ask_once(call, "The job may have been queued: see `offerd jobs`")
+        except NotTaken:
+            raise
+        except Unreachable as doubt:
+            try:
+                reply = self._ask(call)
+            except Unreachable:
+                raise doubt from None
+            reply.existed &= bool(spec.get("key"))
+        return views.Submission(reply.job_id, reply.existed, tuple(reply.warnings))
+
+    def dry_run(self, spec: JobSpec) -> views.DryRun:
+        """Check a job, and say where its tasks would start. Nothing is shipped or queued."""
+        request = _request(spec)
+        request.dry_run = True
+        return views.DryRun.decode(self._ask(lambda stub, **how: stub.SubmitJob(request, **how)))
+
+    def scale(self, id: str, replicas: int) -> views.Scaled:
+        """Set the number of a service's replicas."""
         with utf8():
-            request = pb.SubmitJobRequest(
-                name=name,
-                user=local_user(),
-                role=role,
-                resources=encode_resources(shape),
-                rules=encode_rules(rules),
-                command=encode_command(command),
-                count=count,
-            )
-        doubt = "The job may have been queued: see `offerd ps`"
-        reply = self._ask_once(lambda stub, **how: stub.SubmitJob(request, **how), doubt)
-        return str(reply.job_id)
+            request = pb.ScaleRequest(id=id, replicas=check_replicas(replicas))
+        reply = self._ask(lambda stub, **how: stub.Scale(request, **how))
+        return views.Scaled(reply.id, replicas, reply.replicas_before)
 
-    def run(self, command: Command | Sequence[str], **options: Unpack[JobOptions]) -> views.Result:
+    def rerun(self, id: str) -> views.Requeued:
+        """Run again, with fresh retries, a task or all those of a job that did not succeed."""
+        reply = self._ask_once(
+            lambda stub, **how: stub.Rerun(pb.RerunRequest(id=id), **how),
+            "The tasks may have been queued: see `offerd ps`",
+        )
+        return views.Requeued(reply.job_id, reply.tasks)
+
+    def jobs(self, id: str = "", *, limit: int = 0) -> views.JobList:
+        """List one job, or all: the open ones, the newest first, and then the latest to end."""
+        pages = self._ask(
+            lambda stub, **how: list(stub.ListJobs(pb.ListJobsRequest(id=id, limit=limit), **how))
+        )
+        jobs = (views.JobInfo.decode(job) for page in pages for job in page.jobs)
+        return views.JobList(tuple(jobs), pages[0].total)
+
+    def run(self, command: Runnable, **options: Unpack[JobOptions]) -> views.Result:
         """Run a job to its end, and gather its output."""
         job_id = self.submit(command, **options)
         output = transcribe(self.logs(job_id, follow=True))
@@ -99,3 +125,10 @@ class JobCalls(Caller):
         )
         tasks = (views.TaskInfo.decode(task) for page in pages for task in page.tasks)
         return views.TaskList(tuple(tasks), pages[0].total)
+
+
+def _request(spec: JobSpec) -> pb.SubmitJobRequest:
+    with utf8():
+        request = encode_job(spec)
+        request.user = local_user()
+    return request

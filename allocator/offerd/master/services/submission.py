@@ -11,7 +11,7 @@ from offerd.core.durations import parse_duration
 from offerd.core.handlers import jobs
 from offerd.core.names import MAX_NAME_LENGTH
 from offerd.core.runner.roster import runner_id
-from offerd.errors import Conflict, Invalid
+from offerd.errors import Conflict, Invalid, NotFound
 from offerd.master.access.rules import check_owner, owns, permitted_role, user_name
 from offerd.master.bundles import MAX_BUNDLE_BYTES
 from offerd.master.clock import now_ms
@@ -25,6 +25,7 @@ from offerd.master.lookup import (
     owner_of,
 )
 from offerd.master.services.guard import Call, rpc
+from offerd.master.services.naming import as_id
 from offerd.master.views import explanation
 from offerd.v1 import operator_pb2 as api
 
@@ -74,7 +75,7 @@ class SubmissionCalls:
     @rpc
     async def Rerun(self, request: api.RerunRequest, call: Call) -> api.RerunResponse:
         state = call.shell.state
-        subject = find_work(state, request.id)
+        subject = find_work(state, as_id(call, request.id))
         check_owner(call.principal, owner_of(subject), id_of(subject))
         if isinstance(subject, Unplaced):
             raise Invalid(f"task {id_of(subject)} has never run; rerun job {subject.job.id}")
@@ -91,7 +92,7 @@ class SubmissionCalls:
 
     @rpc
     async def Kill(self, request: api.KillRequest, call: Call) -> api.KillResponse:
-        subject = find(call.shell.state, request.id)
+        subject = find(call.shell.state, as_id(call, request.id))
         check_owner(call.principal, owner := owner_of(subject), id_of(subject))
         stopped = _kill(call, subject)
         if owner != call.principal.id:
@@ -129,7 +130,7 @@ def _decode_job(request: api.SubmitJobRequest, call: Call) -> Job:
         max_running=request.max_running,
         retries=request.retries,
         priority=request.priority,
-        after=tuple(find_job(state, each, call.principal.id, user).id for each in request.after),
+        after=tuple(_predecessor(call, each, user) for each in request.after),
         service=service,
         key=request.key,
         bundle=request.bundle,
@@ -137,10 +138,19 @@ def _decode_job(request: api.SubmitJobRequest, call: Call) -> Job:
     )
 
 
+def _predecessor(call: Call, text: str, user: str) -> str:
+    try:
+        return find_job(call.shell.state, text, call.principal.id, user).id
+    except (NotFound, Invalid) as error:
+        raise type(error)(f"after: {error}") from None
+
+
 def _essence(job: Job) -> tuple[object, ...]:
     """The environment is left out, as it differs from one shell to the next."""
     size = None if job.service else job.count
-    return job.name, job.role, job.shape, job.command.argv, size, job.rules, job.bundle
+    work = job.command.argv, job.command.cwd, job.bundle, job.outputs
+    pace = job.max_running, job.retries, job.priority
+    return job.name, job.role, job.shape, size, job.rules, work, pace
 
 
 def _kill(call: Call, subject: Subject) -> int:

@@ -1,0 +1,87 @@
+"""Jobs as wholes, and the answers to submitting and changing them."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from offerd.client.views.explanation import Explanation
+from offerd.client.views.values import optional
+from offerd.client.views.work import Progress
+from offerd.v1 import operator_pb2 as pb
+
+
+@dataclass(frozen=True, slots=True)
+class JobInfo:
+    id: str
+    name: str
+    user: str
+    role: str
+    state: str  # "pending", "running", "finished", "failed" or "killed".
+    progress: Progress
+    submitted_at: float
+    ended_at: float | None
+    replicas: int | None  # None unless it is a service.
+    priority: int
+    held_back: str  # Why it asks for no room now, though it has pending tasks.
+
+    @staticmethod
+    def decode(message: pb.Job) -> JobInfo:
+        return JobInfo(
+            id=message.id,
+            name=message.name,
+            user=message.user,
+            role=message.role,
+            state=message.state,
+            progress=Progress.decode(message.progress),
+            submitted_at=message.submitted_at,
+            ended_at=optional(message, "ended_at"),
+            replicas=message.service.replicas if message.HasField("service") else None,
+            priority=message.priority,
+            held_back=message.held_back,
+        )
+
+
+@dataclass(frozen=True, slots=True)
+class JobList:
+    jobs: tuple[JobInfo, ...]
+    total: int  # How many there are, whatever the limit.
+
+
+@dataclass(frozen=True, slots=True)
+class Submission:
+    id: str
+    existed: bool  # It was there already, under its key.
+    warnings: tuple[str, ...]  # Such as that no agent is large enough.
+
+
+@dataclass(frozen=True, slots=True)
+class DryRun:
+    """What submitting a job would do."""
+
+    existing_id: str | None  # The job that has its key. Nothing new would be queued.
+    placement: Mapping[str, int]  # By agent, the tasks that there is room for now, up to 2,048.
+    warnings: tuple[str, ...]
+    explanation: Explanation | None  # None if it exists.
+
+    @staticmethod
+    def decode(message: pb.SubmitJobResponse) -> DryRun:
+        return DryRun(
+            existing_id=message.job_id or None,
+            placement=dict(sorted(message.placement.items())),
+            warnings=tuple(message.warnings),
+            explanation=None if message.existed else Explanation.decode(message.explanation),
+        )
+
+
+@dataclass(frozen=True, slots=True)
+class Scaled:
+    id: str
+    replicas: int
+    replicas_before: int
+
+
+@dataclass(frozen=True, slots=True)
+class Requeued:
+    id: str  # The job's.
+    tasks: int

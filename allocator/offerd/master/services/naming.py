@@ -1,0 +1,14 @@
+"""Lets callers name their own jobs where an id is asked for."""
+
+from contextlib import suppress
+
+from offerd.errors import Invalid, NotFound
+from offerd.master.lookup import find_job
+from offerd.master.services.guard import Call
+
+
+def as_id(call: Call, text: str) -> str:
+    """The id of the caller's latest job of this name. Any other text is left as it is."""
+    with suppress(NotFound, Invalid):
+        return find_job(call.shell.state, text, call.principal.id).id
+    return text
