@@ -1,0 +1,69 @@
+import json
+import os
+import random
+
+import pytest
+
+from offerd import Client, Invalid
+from tests.live import wait_until
+from tests.shipping.support import make_tree, read_tree
+
+
+@pytest.fixture
+def client(running_cluster):
+    with Client(running_cluster.connection) as client:
+        yield client
+
+
+def test_sweep_ships_its_script_and_fetches_results(running_cluster, client, tmp_path):
+    script = "#!/bin/sh\nmkdir out; [ $OFFERD_TASK_INDEX = 3 ] || echo $OFFERD_TASK_INDEX > out/n"
+    code = make_tree(tmp_path / "code", {"run.sh": script})
+    (code / "run.sh").chmod(0o755)
+    job = client.submit(["./run.sh"], ship=code, outputs=["out"], count=20, cpus=0.1, mem=32)
+    assert client.wait(job).finished == 20
+    assert running_cluster.log("a1").count(client.ship(code)) == 1
+    result = running_cluster.cli("fetch", job[:6], "--into", into := tmp_path / "results")
+    assert read_tree(into) == {f"{n}/out/n": f"{n}\n" for n in range(20) if n != 3}
+    assert result.returncode == 1
+    assert "19 files" in result.stdout
+    assert f"{job}.3: nothing matches out" in result.stderr
+    result = running_cluster.cli("fetch", f"{job}.7", "**/n", "--json", cwd=tmp_path)
+    assert (result.returncode, (tmp_path / "out" / "n").read_text()) == (0, "7\n")
+    assert [each["path"] for each in json.loads(result.stdout)["files"]] == ["out/n"]
+
+
+def test_large_file_returns_intact_and_spares_local_changes(client, tmp_path):
+    files = {"big": random.Random(0).randbytes(3 * 2**20 + 1), "empty": b""}
+    job = client.submit(["chmod", "+x", "big"], ship=make_tree(tmp_path / "code", files))
+    client.wait(job)
+    with pytest.raises(Invalid, match="declares no outputs"):
+        client.fetch(job, tmp_path)
+    into = tmp_path / "back"
+    assert client.fetch(job, into, ["."]).ok
+    assert {each.name: each.read_bytes() for each in into.iterdir()} == files
+    assert [os.access(into / name, os.X_OK) for name in files] == [True, False]
+    (into / "empty").write_text("mine")
+    again = client.fetch(job, into, "*")
+    assert [each.unchanged for each in again.files] == [True]
+    assert "exists and differs" in again.troubles[0].message
+    assert (into / "empty").read_text() == "mine"
+    assert client.fetch(job, into, "*", overwrite=True).ok
+    assert {each.name: each.read_bytes() for each in into.iterdir()} == files
+
+
+def test_bundle_outlives_the_master_and_absent_agent_is_named(cluster, tmp_path):
+    master = cluster.start_master()
+    code = make_tree(tmp_path / "code", {"in": "kept"})
+    with Client(cluster.connection_file) as client:
+        job = client.submit(["cp", "in", "out"], ship=code, outputs=["out"])
+        assert "have not started" in client.fetch(job, tmp_path).troubles[0].message
+        master.kill()
+        master.wait()
+        cluster.start_master()
+        agent = cluster.start_agent()
+        assert client.wait(job).exit_code == 0
+        assert client.fetch(job, tmp_path).ok
+        assert (tmp_path / "out").read_text() == "kept"
+        agent.terminate()
+        troubles = wait_until(lambda: client.fetch(job, tmp_path).troubles)
+        assert "agent a1 is not connected" in troubles[0].message

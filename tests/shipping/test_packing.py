@@ -1,0 +1,88 @@
+import io
+import os
+import random
+import tarfile
+
+import pytest
+
+from offerd.client import shipping
+from offerd.client.shipping import pack
+from offerd.connection import Connection
+from offerd.errors import Invalid
+from offerd_agent.shipping.unpack import unpack
+from tests.shipping.support import make_tree, read_tree
+
+
+def names(data):
+    with tarfile.open(fileobj=io.BytesIO(data)) as tar:
+        return {each.name for each in tar if not each.isdir()}
+
+
+def test_same_contents_pack_the_same(tmp_path):
+    one = make_tree(tmp_path / "one", {"a": "1", "d/b": "2"})
+    two = make_tree(tmp_path / "two", {"d/b": "2", "a": "1"})
+    os.utime(two / "a", (5, 5))
+    (two / "a").chmod(0o600)
+    assert pack(one) == pack(two)
+    (two / "a").chmod(0o700)
+    assert pack(one) != pack(two)
+
+
+def test_round_trip_keeps_names_modes_and_inner_links(tmp_path):
+    files = {"run": "x", "d/naïve 名.txt": "y", "l" * 200: "z", "empty": ""}
+    root = make_tree(tmp_path / "in", files)
+    (root / "run").chmod(0o4755)
+    (root / "out").mkdir()
+    (root / "d" / "absolute").symlink_to(root / "run")
+    os.mkfifo(root / "pipe")
+    unpack(pack(root), out := tmp_path / "sandbox", None, lambda: True)
+    assert read_tree(out) == files | {"d/absolute": "x"}
+    assert str((out / "d" / "absolute").readlink()) == "../run"
+    assert [(out / each).stat().st_mode & 0o7777 for each in ("run", "empty")] == [0o755, 0o644]
+    assert (out / "out").is_dir()
+
+
+def test_clutter_and_tokens_stay_at_home(tmp_path):
+    kept = {"main.py": "", "job.toml": "# masters token\ncommand = 'x'", "db/state.db": ""}
+    clutter = [".git/HEAD", "a/__pycache__/m.pyc", "env/pyvenv.cfg", "m/state.db", "m/lock"]
+    make_tree(tmp_path, kept | dict.fromkeys(clutter, ""))
+    Connection(("127.0.0.1:1",), "secret").write(tmp_path / "alice.conf")
+    assert names(pack(tmp_path)) == set(kept)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_ignore_file_and_exclude(tmp_path, encoding):
+    make_tree(tmp_path, dict.fromkeys(["a.log", "keep.log", "data/x", "s/data/y", "b.tmp"], ""))
+    rules = "*.log \r\n# why\r\n!keep.log\r\n  ./data/\r\n"
+    (tmp_path / ".offerdignore").write_bytes(rules.encode(encoding))
+    assert names(pack(tmp_path, ["*.tmp"])) == {"keep.log", "s/data/y"}
+
+
+def test_link_out_is_refused_unless_excluded(tmp_path):
+    make_tree(tmp_path, {"code/a": "", "data/b": ""})
+    (tmp_path / "code" / "data").symlink_to("../data")
+    with pytest.raises(Invalid, match="outside the directory"):
+        pack(tmp_path / "code")
+    assert names(pack(tmp_path / "code", ["data/"])) == {"a"}
+
+
+def test_limits_name_the_cause(tmp_path, monkeypatch):
+    make_tree(tmp_path, {"noise": random.Random(0).randbytes(2**21), "d/1": "", "d/2": ""})
+    with (tmp_path / "huge").open("wb") as file:
+        file.truncate(2**40)
+    with pytest.raises(Invalid, match=r"more than 512 MiB.* huge \(.*noise \(2.0 MiB"):
+        pack(tmp_path)
+    monkeypatch.setattr(shipping, "MAX_PACKED_BYTES", 2**20)
+    with pytest.raises(Invalid, match=r"once compressed.*noise"):
+        pack(tmp_path, ["huge"])
+    monkeypatch.setattr(shipping, "MAX_ENTRIES", 3)
+    with pytest.raises(Invalid, match=r"more than 3 files.*'d'"):
+        pack(tmp_path)
+
+
+def test_wrong_directory(tmp_path):
+    make_tree(tmp_path, {"scripts/a": ""})
+    with pytest.raises(Invalid, match="did you mean 'scripts'"):
+        pack(tmp_path / "script")
+    with pytest.raises(Invalid, match="not a directory"):
+        pack(tmp_path / "scripts" / "a")

@@ -1,0 +1,74 @@
+import os
+import tarfile
+from hashlib import sha256
+
+import pytest
+
+from offerd.errors import Invalid
+from offerd_agent.shipping.cache import BundleCache
+from offerd_agent.shipping.unpack import unpack
+from tests.shipping.support import archive, link, member, read_tree
+
+BAD = {
+    "parent": (archive(member("../outside", b"x")), "lead out"),
+    "link up": (archive(link("a", "../outside")), "leads out"),
+    "absolute link": (archive(link("a", "/nowhere")), "leads out"),
+    "through a link": (archive(link("a", "."), member("a/b", b"x")), "twice"),
+    "link in a link": (archive(link("d/a", ".."), link("d/a/b", "../outside")), "twice"),
+    "hard link": (archive(member("a", type=tarfile.LNKTYPE, linkname="b")), "not a plain"),
+    "device": (archive(member("a", type=tarfile.CHRTYPE)), "not a plain"),
+    "pipe": (archive(member("a", type=tarfile.FIFOTYPE)), "not a plain"),
+    "repeat": (archive(member("a"), member("a")), "twice"),
+    "deep": (archive(member("a/" * 70 + "b")), "lead out"),
+    "huge file": (archive(member("a", size=2**40)), "more than 512 MiB"),
+    "huge header": (archive(member("a", pax_headers={"comment": "x" * 2**20})), "more than"),
+    "cut short": (archive(member("a", bytes(range(256)) * 999))[:-200], "not a sound"),
+    "no archive": (b"hello", "not a sound"),
+    "empty": (b"", "not a sound"),
+}
+
+
+@pytest.mark.parametrize(("data", "words"), BAD.values(), ids=BAD)
+def test_bad_bundle_is_refused(tmp_path, data, words):
+    with pytest.raises(Invalid, match=words):
+        unpack(data, tmp_path / "sandbox", None, lambda: True)
+    assert [each.name for each in tmp_path.iterdir()] == ["sandbox"]
+
+
+def test_links_cannot_combine_to_leave(tmp_path):
+    root = tmp_path / "sandbox"
+    unpack(archive(link("d/up", ".."), link("out", "d/up/..")), root, None, lambda: True)
+    assert (root / "out").resolve().is_relative_to(root)
+
+
+def test_ordinary_tar_loses_its_special_bits(tmp_path):
+    data = archive(member("./", type=tarfile.DIRTYPE), member("./d/a", b"x", mode=0o6777, uid=7))
+    unpack(data, tmp_path / "s", None, lambda: True)
+    assert read_tree(tmp_path) == {"s/d/a": "x"}
+    found = (tmp_path / "s/d/a").stat()
+    assert (found.st_mode & 0o7777, found.st_uid) == (0o755, os.geteuid())
+
+
+def test_unwanted_bundle_is_dropped_midway(tmp_path):
+    data = archive(member("a"), member("b"))
+    unpack(data, tmp_path / "s", None, iter([True, False]).__next__)
+    assert read_tree(tmp_path) == {"s/a": ""}
+
+
+def test_cache_verifies_and_drops_the_least_used(tmp_path):
+    cache = BundleCache(directory := tmp_path / "bundles", most_bytes=25)
+    blobs = [bytes([each]) * 10 for each in range(3)]
+    digests = [sha256(each).hexdigest() for each in blobs]
+    for index in (0, 1):
+        cache.keep(digests[index], blobs[index])
+        os.utime(directory / digests[index], (index, index))
+    assert cache.read(digests[0]) == blobs[0]
+    cache.keep(digests[2], blobs[2])
+    assert list(map(cache.read, digests)) == [blobs[0], None, blobs[2]]
+    assert directory.stat().st_mode & 0o077 == 0
+    (directory / digests[0]).write_bytes(b"torn")
+    assert cache.read(digests[0]) is None
+    with pytest.raises(Invalid, match="does not match"):
+        cache.keep(digests[0], blobs[1])
+    with pytest.raises(Invalid, match="not a SHA-256"):
+        cache.read("../agent-id")
