@@ -154,7 +154,7 @@ def test_a_missing_executable_is_named(running_cluster):
         (["--resources", "gpu:1", "true"], "did you mean 'gpus'"),
         (["--cpus", "1", "--resources", "cpus:2", "true"], "cpus is given twice"),
         (["--count", "0", "true"], "count"),
-        (["--count", 10**15, "true"], "a job has from 1 to"),
+        (["--count", 10**15, "true"], "count must be at most 100,000,000"),
         (["--role", "a b", "true"], "role 'a b' is not valid"),
         (["--env", "LANG", "true"], "NAME=VALUE"),
         (["--kill-signal", "STOP", "true"], "SIGTERM"),

@@ -158,7 +158,10 @@ def _describe(dry_run: DryRun, spec: JobSpec) -> Iterator[str]:
     if not (explanation := dry_run.explanation):
         yield f"Its key belongs to job {dry_run.existing_id}, so nothing new would be queued."
         return
-    wanted, placed = spec.get("replicas", spec.get("count", 1)), sum(dry_run.placement.values())
+    wanted, placed = (
+        int(spec.get("replicas", spec.get("count", 1))),
+        sum(dry_run.placement.values()),
+    )
     tasks = plural(wanted, "replica" if "replicas" in spec else "task")
     start = "fit now, but `after` comes first" if spec.get("after") else "would start now"
     yield f"Of {tasks}, {placed:,} {start}. Each needs {amounts(explanation.resources)}."
@@ -168,17 +171,19 @@ def _describe(dry_run: DryRun, spec: JobSpec) -> Iterator[str]:
         yield f"  {printable(agent):{width}}  {plural(count, 'task')}"
     if rest := busiest[PLACEMENT_ROWS:]:
         yield f"  and {sum(count for _, count in rest):,} on {plural(len(rest), 'other agent')}"
-    if placed == spec.get("max_running") and placed < wanted:
+    if 0 < int(spec.get("max_running", 0)) == placed < wanted:
         yield f"The rest would wait, as max_running is {placed:,}."
+    elif not explanation.fits:
+        yield f"Why not: {explain_briefly(explanation)}"
     elif explanation.fits <= placed < wanted:
-        yield f"The rest would wait for room: {explain_briefly(explanation)}"
+        yield "The rest would wait for room."
     elif placed < wanted:
         yield f"The cluster has room for {explanation.fits:,} in all."
 
 
 def _job_row(job: JobInfo) -> Row:
     progress, is_service = job.progress, job.replicas is not None
-    failure = progress.first_failure if job.state in ("failed", "killed") else None
+    failure = progress.first_failure if job.ended_at and not is_service else None
     return {
         "ID": job.id,
         "NAME": job.name,

@@ -1,6 +1,7 @@
 """A job as users describe it. A job file, `run`'s flags and Python share these names."""
 
 import os
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path, PurePosixPath
@@ -162,6 +163,11 @@ def _command(spec: Mapping[str, Any]) -> Command:
 
 def _argv(command: object) -> tuple[str, ...]:
     if isinstance(command, str):
+        if "\N{NO-BREAK SPACE}" in command:  # It comes with text copied from a page.
+            raise Invalid(
+                "the command has a no-break space, at which a shell splits no words: "
+                "type a plain space, or give the command as a list"
+            )
         return (*_SHELL, command) if command.strip() else ()
     if not isinstance(command, Sequence):
         raise Invalid(f"a command is a text for the shell, or a list of words, not {command!r}")
@@ -191,7 +197,9 @@ def _number(spec: Mapping[str, Any], key: str, least: int, most: int) -> int:
     """Zero if it is absent."""
     if key not in spec:
         return 0
-    if not isinstance(number := spec[key], int) or isinstance(number, bool):
+    if isinstance(number := spec[key], str) and re.fullmatch(r"\s*-?\d{1,20}\s*", number):
+        number = int(number)
+    if not isinstance(number, int) or isinstance(number, bool):
         raise Invalid(f"{key} must be a whole number, not {number!r}")
     if not least <= number <= most:
         bound = f"at least {least:,}" if number < least else f"at most {most:,}"
