@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, cast
 
 import typer
 
@@ -96,7 +96,6 @@ def run(
     """Run a command on the cluster, show its output, and exit with its code."""
     environment = {} if clean_env else dict(os.environ)  # Before `connect` adds to it.
     spec: JobSpec = {
-        **task.options(),
         "command": argv,
         "name": name,
         "role": task.role,
@@ -112,6 +111,7 @@ def run(
         "kill_grace": kill_grace,
         "at_most_once": at_most_once,
     }
+    spec.update(cast("JobSpec", task.options()))
     if cwd:
         spec["cwd"] = surroundings.named_directory(cwd)
     if ship:

@@ -13,9 +13,11 @@ from offerd.client.operations.base import local_user, utf8
 from offerd.client.operations.files import FileCalls
 from offerd.client.output import Bookmark, transcribe
 from offerd.client.rules import as_texts
-from offerd.errors import NotTaken, Unreachable
+from offerd.errors import Unreachable
 from offerd.v1 import operator_pb2 as pb
 from offerd.v1.operator_pb2_grpc import OperatorServiceStub
+
+_DOUBT = "The job may have been queued: see `offerd jobs`"
 
 
 class JobCalls(FileCalls):
@@ -33,12 +35,11 @@ class JobCalls(FileCalls):
         def call(stub: OperatorServiceStub, **how: Any) -> pb.SubmitJobResponse:
             return stub.SubmitJob(request, **how)
 
-        self._dialer.link()  # Until a master has answered, nothing is in doubt.
         try:
-            reply = self._ask_once(call, "The job may have been queued: see `offerd jobs`")
-        except NotTaken:
-            raise
+            reply = self._ask_once(call, _DOUBT)
         except Unreachable as doubt:
+            if not str(doubt).endswith(_DOUBT):  # No master took it.
+                raise
             try:
                 reply = self._ask(call)
             except Unreachable:
