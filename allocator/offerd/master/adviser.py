@@ -35,4 +35,6 @@ class Adviser:
                 if time.monotonic() > due:
                     await asyncio.sleep(0)
                     due = time.monotonic() + _SLICE_SECONDS
+            await asyncio.sleep(0)  # Taking the advice on is a slice of its own.
             self._shell.apply(ScaleDownAdvised(analysis.advice))
+            await asyncio.sleep(0)

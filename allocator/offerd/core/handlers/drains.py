@@ -63,7 +63,7 @@ def remind(state: State, framework: Framework) -> None:
 
 
 def take_advice(state: State, event: ScaleDownAdvised) -> None:
-    state.unneeded.adopt(event.advice, state.agents.by_id, state.now_ms)
+    state.unneeded.adopt(event.advice, state.agents, state.now_ms)
 
 
 def _tell_holders(state: State, agent: Agent) -> None:

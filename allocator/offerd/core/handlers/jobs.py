@@ -1,6 +1,7 @@
 """What users do to their jobs."""
 
 from offerd.core.books.records import Job, Task
+from offerd.core.effects import Save
 from offerd.core.events import JobKilled, JobRerun, JobScaled, JobSubmitted
 from offerd.core.handlers import requests, tasks
 from offerd.core.names import check_name, check_pattern, check_role
@@ -95,6 +96,10 @@ def kill(state: State, event: JobKilled) -> None:
     for task in _chosen(state, job, event.index):
         if task.requeued:
             attempts.count_outcome(state, job, task)
+        elif task.index == event.index and task.ended_ms is not None and not task.acknowledged:
+            # Its peers have yet to stop, and the gang must not run again when they have.
+            task.kill_requested, task.kill_cause = True, None
+            state.emit(Save(task))
         elif event.index in (None, task.index):  # The rest of its gang follows by itself.
             tasks.kill(state, task)
     demand.review(state, job)
@@ -144,6 +149,8 @@ def rerun(state: State, event: JobRerun) -> None:
 def _chosen(state: State, job: Job, index: int | None) -> list[Task]:
     """All the job's tasks by index, or one of them with its gang."""
     own = state.job_tasks[job.id]
+    if index is not None and index not in own:
+        raise NotFound(f"task {index} of job {job.id} has not started, or was forgotten")
     if index is not None and not own[index].gang_id:
         return [own[index]]
     by_index = [own[each] for each in sorted(own)]

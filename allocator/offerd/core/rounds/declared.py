@@ -66,7 +66,7 @@ class DeclaredOffers:
         tasks = query.ask.at_once
         if query.is_barred:
             return ()
-        if self._state.unneeded.landings and (planned := self._as_planned(query, request)):
+        if tasks == 1 and (planned := self._as_planned(query, request)):
             return (planned,)
         if tasks not in search.failed and not self.dead_ends.is_still_stuck(request, query):
             if tasks == 1:
@@ -81,12 +81,18 @@ class DeclaredOffers:
 
     def _as_planned(self, query: Query, request: Request) -> Pick | None:
         """Where scale-down counted on a task of this request going, if that still holds."""
-        while agent := self._state.unneeded.next_landing((request.framework_id, request.name)):
-            if eligible(query)[agent.slot] and (cut := query.cut(agent)):
-                if query.tally:
-                    query.tally.add(agent)
-                return Pick(agent, cut)
-        return None
+        state, key = self._state, (request.framework_id, request.name)
+        if key not in state.unneeded.landings:
+            return None
+        job, allowed = state.jobs.get(request.name), eligible(query)
+        agent = state.unneeded.take_landing(
+            key, bool(job and job.service), lambda a: bool(allowed[a.slot] and query.cut(a))
+        )
+        if agent is None or (cut := query.cut(agent)) is None:
+            return None
+        if query.tally:
+            query.tally.add(agent)
+        return Pick(agent, cut)
 
     def _offer(self, seat: Seat, request: Request, picks: Sequence[Pick]) -> None:
         state = self._state

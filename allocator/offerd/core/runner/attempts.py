@@ -57,7 +57,7 @@ def take_offer(state: State, offer: Offer) -> None:
 def _take_note(state: State, ended: Sequence[Task]) -> None:
     """Of one task, or of a whole gang, which runs again whole or not at all."""
     job = state.jobs[ended[0].job_id]
-    is_free = any(task.status.reason in _FREE_OF_CHARGE for task in ended)
+    is_free = any(map(_is_free_of_charge, ended))
     again = _may_run_again(job, ended) and (is_free or ended[0].failures < job.retries)
     if not again:  # The job's first failure is to be the cause, not one that it brought down.
         ended = sorted(ended, key=lambda task: task.status.reason == Reason.GANG_FAILED)
@@ -72,6 +72,12 @@ def _take_note(state: State, ended: Sequence[Task]) -> None:
         else:
             count_outcome(state, job, task)
     demand.review(state, job)
+
+
+def _is_free_of_charge(task: Task) -> bool:
+    """A drained host is often shut down before it has reported the kill."""
+    causes = filter(None, (task.status, task.kill_cause))
+    return any(cause.reason in _FREE_OF_CHARGE for cause in causes)
 
 
 def _may_run_again(job: Job, ended: Sequence[Task]) -> bool:

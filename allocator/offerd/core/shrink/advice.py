@@ -1,10 +1,13 @@
 """What an analysis found, and for how long each agent has been unneeded."""
 
-from collections.abc import Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from offerd.core.books.parties import Agent
 from offerd.core.books.records import Task
+from offerd.core.books.table import AgentTable
+from offerd.core.resources import Quantities
 from offerd.core.tracker import Tracker
 
 RequestKey = tuple[str, str]  # A framework's id, and its request's name.
@@ -17,6 +20,15 @@ class Advice:
     made_ms: int = 0
     moves: dict[Agent, dict[Task, Agent]] = field(default_factory=dict)
     staying: dict[Agent, tuple[str, str]] = field(default_factory=dict)  # A cause, and a message.
+    arriving: dict[Agent, dict[str, int]] = field(default_factory=dict)  # At each destination.
+
+
+class Landing(NamedTuple):
+    """Where a task of a draining agent is to go."""
+
+    task: Task
+    source: Agent
+    destination: Agent
 
 
 class Unneeded:
@@ -26,15 +38,17 @@ class Unneeded:
         self.relies_on = relies_on  # Who would use whom.
         # Where the moves of draining agents were to go. The round tries those agents first, as
         # another order of placing the same tasks might not fit.
-        self.landings: dict[RequestKey, list[tuple[Agent, Agent]]] = {}
+        self.landings: dict[RequestKey, list[Landing]] = {}
 
-    def adopt(self, advice: Advice, present: Mapping[str, Agent], now_ms: int) -> None:
+    def adopt(self, advice: Advice, table: AgentTable, now_ms: int) -> None:
         """The cluster ran on during the analysis, which may have outdated some of it."""
+        usable = {each for each, needs in advice.arriving.items() if _has_room(table, each, needs)}
         for agent, moves in list(advice.moves.items()):
-            is_gone = (present.get(a.info.id) is not a or a.drain for a in (agent, *moves.values()))
-            if any(is_gone) or any(task not in moves for task in agent.firm_tasks):
+            holds = _has_room(table, agent, {}) and usable.issuperset(moves.values())
+            if not holds or not moves.keys() >= set(agent.firm_tasks):
                 del advice.moves[agent]
                 advice.staying[agent] = "changed", "things changed during the analysis"
+        advice.staying = {a: why for a, why in advice.staying.items() if _is_present(table, a)}
         self.advice = advice
         self.since_ms = {agent: self.since_ms.get(agent, now_ms) for agent in advice.moves}
         self.relies_on.sweep(now_ms)
@@ -47,7 +61,7 @@ class Unneeded:
         for task, destination in self.advice.moves.pop(agent, {}).items():
             if task.request and task.ended_ms is None:
                 key = task.framework_id, task.request
-                self.landings.setdefault(key, []).append((agent, destination))
+                self.landings.setdefault(key, []).append(Landing(task, agent, destination))
         self.advice.staying.pop(agent, None)
         self.since_ms.pop(agent, None)
         contested = [agent, *self.relies_on.used_by(agent, now_ms)]
@@ -61,9 +75,29 @@ class Unneeded:
         kept = ((key, [m for m in moves if agent not in m]) for key, moves in self.landings.items())
         self.landings = {key: moves for key, moves in kept if moves}
 
-    def next_landing(self, key: RequestKey) -> Agent | None:
-        if not (moves := self.landings.get(key)):
-            return None
-        if len(moves) == 1:
-            del self.landings[key]
-        return moves.pop()[1]
+    def take_landing(
+        self, key: RequestKey, is_service: bool, fits: Callable[[Agent], bool]
+    ) -> Agent | None:
+        """A task's landing is kept until it has ended, but a service's replacement starts first."""
+        waiting, found = self.landings.pop(key, []), None
+        for index in reversed(range(len(waiting))):
+            task, _, destination = waiting[index]
+            has_ended = task.ended_ms is not None
+            if (has_ended or is_service) and fits(destination):
+                found = waiting.pop(index).destination
+                break
+            if has_ended:
+                del waiting[index]
+        if waiting:
+            self.landings[key] = waiting
+        return found
+
+
+def _is_present(table: AgentTable, agent: Agent) -> bool:
+    return table.by_id.get(agent.info.id) is agent
+
+
+def _has_room(table: AgentTable, agent: Agent, needs: Quantities) -> bool:
+    if not _is_present(table, agent) or agent.drain or not agent.connected:
+        return False
+    return all(table.unused.of(name)[agent.slot] >= milli for name, milli in needs.items())

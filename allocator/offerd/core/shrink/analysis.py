@@ -8,7 +8,6 @@ from offerd.core.books.parties import Agent
 from offerd.core.books.records import Task
 from offerd.core.placement.candidates import Pick
 from offerd.core.placement.predicates import count_fits, rejections
-from offerd.core.placement.query import Query
 from offerd.core.resources import Quantities, describe
 from offerd.core.shrink.advice import Advice
 from offerd.core.shrink.shadow import Shadow
@@ -41,6 +40,7 @@ class Analysis:
                 # Those that were unneeded before come first, so that the advice is steady.
                 candidates.append((original not in unneeded, _utilization(agent), agent.slot))
             yield
+        yield from self._make_room_for_leavers()
         spare = int(shadow.state.agents.in_service.sum()) - self._settings.min_agents
         for _, _, slot in sorted(candidates):
             agent = shadow.state.agents.at(slot)
@@ -60,6 +60,8 @@ class Analysis:
             return "out of service", f"it is {self._shadow.originals[agent].state}"
         if (booked := _utilization(agent)) > self._settings.utilization:
             return "busy", f"it is {booked:.0%} booked, over {self._settings.utilization:.0%}"
+        if agent in self._shadow.on_offer:
+            return "offered", "a task is about to start there"
         if agent.has_reservations:
             return "reservation", f"it holds {agent.info.resources.reserved}"
         for task in agent.tasks.values():
@@ -79,9 +81,29 @@ class Analysis:
             if (booked := total - agent.free.counts.get(name, 0)) > free:
                 need, has = describe(name, booked), describe(name, free)
                 return "no room", f"its tasks need {need}, and the other agents have {has} free"
-            if (claimed := state.quota.claimed[name]) > free - booked:
+            claimed = state.quota.claimed[name]
+            if (
+                claimed
+                and claimed > free - booked - table.reserved_for("", name, usable=False).sum()
+            ):
                 return "guarantee", f"{describe(name, claimed)} must stay free for guarantees"
         return None
+
+    def _make_room_for_leavers(self) -> Iterator[None]:
+        """Tasks of agents that drain, or have fallen silent, have the first claim on room."""
+        shadow, landings = self._shadow, self._real.unneeded.landings.values()
+        planned = {
+            each.task: shadow.copies.get(each.destination) for own in landings for each in own
+        }
+        for agent, original in shadow.originals.items():
+            if agent.tasks and (original.drain or not agent.connected):
+                shadow.vacate(agent)
+                picks = {}
+                for task in agent.tasks.values():
+                    if picked := shadow.place(task, planned.get(task)):
+                        picks[task] = picked
+                    yield
+                self._confirm(agent, picks)
 
     def _try_moving(self, agent: Agent) -> Iterator[None]:
         shadow, picks = self._shadow, dict[Task, Pick]()
@@ -94,13 +116,20 @@ class Analysis:
                 return
             picks[task] = picked
             yield
-        for destination, _ in picks.values():
-            self._hosting.setdefault(destination, agent)
+        self._confirm(agent, picks)
         moves = {task: shadow.originals[picked.agent] for task, picked in picks.items()}
         self.advice.moves[shadow.originals[agent]] = moves
 
+    def _confirm(self, agent: Agent, picks: dict[Task, Pick]) -> None:
+        self._shadow.confirm(agent, picks)
+        for destination, cut in picks.values():
+            self._hosting.setdefault(destination, agent)
+            sums = self.advice.arriving.setdefault(self._shadow.originals[destination], {})
+            for name in cut.counts.keys() - destination.pools.keys():
+                sums[name] = sums.get(name, 0) + cut.counts[name]
+
     def _why_nowhere(self, task: Task) -> str:
-        query = Query(self._shadow.state, self._shadow.asks[task])
+        query = self._shadow.query(task)
         found = rejections(query, count_fits(query))
         causes = [f"{p.name}: {rows.size}" for p, rows in found if p.name != "drain"]
         listed = ", ".join(causes) or ("max_per" if query.rules.max_per else "none would be left")

@@ -1,58 +1,88 @@
 """A copy of the books, on which tasks can be moved while the real cluster runs on."""
 
-from collections import defaultdict
-from collections.abc import Hashable, Iterator
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import replace
 from random import Random
 
-from offerd.core.books.holds import NO_HOLDS
+import numpy as np
+
 from offerd.core.books.parties import Agent
 from offerd.core.books.records import Drain, Task
 from offerd.core.placement.ask import Ask
-from offerd.core.placement.candidates import Pick
-from offerd.core.placement.placer import Placer
+from offerd.core.placement.candidates import Candidates, Pick
+from offerd.core.placement.query import Query
+from offerd.core.placement.tally import Tally
 from offerd.core.policy.quota import Quota
 from offerd.core.resources import Resources
 from offerd.core.rules import NO_RULES, Rules
 from offerd.core.state import State
 
 _LEAVING = Drain("")
+_NO_ROWS = np.zeros(0, np.intp)
+
+
+class _Trial(Query):
+    def cut(self, agent: Agent) -> Resources | None:
+        """Packing fills the best candidates first, so most that are asked have no room left."""
+        free = agent.free.counts
+        for name, milli in self.shape.counts.items():
+            if free.get(name, 0) < milli:
+                return None
+        return super().cut(agent)
 
 
 class Shadow:
-    """Its agents are copies. It knows tasks, and no offers, frameworks or loans."""
+    """Its agents are copies. It knows firm tasks and declared offers, and no frameworks."""
 
     def __init__(self, real: State) -> None:
         self.state = State(real.settings, Random(0), real.epoch)
         self.state.now_ms = real.now_ms
         self.state.quota = Quota(real.quota.roles, self.state.agents)
         self.originals: dict[Agent, Agent] = {}
-        self.asks: dict[Task, Ask] = {}
+        self.copies: dict[Agent, Agent] = {}
+        self.on_offer: set[Agent] = set()  # To a declared request, which is about to launch.
         self._real = real
+        self._asks: dict[Task, Ask] = {}
+        self._replicas: set[Task] = set()  # Each runs on until its replacement has started.
         self._kinds: dict[Hashable, Ask] = {}
-        self._homes: defaultdict[tuple[str, str], dict[Task, Agent]] = defaultdict(dict)
-        self._placer: Placer | None = None
+        self._homes: defaultdict[Ask, list[Agent]] = defaultdict(list)  # Of tasks with `max_per`.
+        self._tallies: dict[Ask, Tally] = {}
+        self._queries: dict[Ask, Query] = {}
+        self._candidates: dict[Ask, Candidates] = {}
 
     def copy_agents(self) -> Iterator[None]:
-        state, table = self.state, self.state.agents
         for original in list(self._real.agents):
-            if self._real.agents.by_id.get(original.info.id) is not original:
-                continue  # It has gone since the first was copied.
-            agent = table.add(original.info)
-            self.originals[agent] = original
-            table.set_connected(agent, original.connected)
-            table.set_drain(agent, original.drain)
-            state.quota.notice_agent(agent.info)
-            agent.tasks = {task.id: task for task in original.firm_tasks}
-            agent.load, agent.busy_gpus = dict(original.load), original.busy_gpus
-            state.gate.review(agent)
-            for task in agent.tasks.values():
-                state.set_aside(agent, task.role, task.resources)
-                table.count_use(agent, task.resources, +1)
-                self.asks[task] = ask = self._ask_for(task)
-                if ask.rules.max_per:
-                    self._homes[task.framework_id, task.request][task] = agent
-            yield
+            if self._real.agents.by_id.get(original.info.id) is original:  # Or it has gone since.
+                self._copy(original)
+                yield
+        self.state.agents.unused = self.state.agents.free  # What is set aside here is as if used.
+
+    def _copy(self, original: Agent) -> None:
+        state, table = self.state, self.state.agents
+        agent = table.add(original.info)
+        self.originals[agent], self.copies[original] = original, agent
+        table.set_connected(agent, original.connected, original.strays)
+        table.set_drain(agent, original.drain)
+        state.quota.notice_agent(agent.info)
+        agent.tasks = {task.id: task for task in original.firm_tasks}
+        agent.load, agent.busy_gpus = dict(original.load), original.busy_gpus
+        state.gate.review(agent)
+        self._book_tasks(agent)
+        for task in agent.tasks.values():
+            self._asks[task] = ask = self._ask_for(task)
+            if task.job_id and self._real.jobs[task.job_id].service:
+                self._replicas.add(task)
+            if ask.rules.max_per:
+                self._homes[ask].append(agent)
+        for offer in original.firm_offers:
+            if offer.request:
+                state.set_aside(agent, offer.seat.role, offer.resources)
+                self.on_offer.add(agent)
+
+    def _book_tasks(self, agent: Agent) -> None:
+        for role, resources in _by_role(agent.tasks.values()):
+            self.state.set_aside(agent, role, resources)
 
     def close(self, agent: Agent) -> None:
         """Nothing is to land there."""
@@ -61,42 +91,78 @@ class Shadow:
     def vacate(self, agent: Agent) -> None:
         """Take the agent out, and its tasks off the books."""
         self.close(agent)
-        for task in agent.tasks.values():
-            self.state.give_back(agent, task.role, task.resources)
-        self.state.agents.set_aside(agent, agent.free)  # The placer's shortlists may still hold it.
+        for role, resources in _by_role(agent.tasks.values()):
+            self.state.give_back(agent, role, resources)
+        self._count_tasks(agent, -1)
+        self.state.agents.set_aside(agent, agent.free)  # Shortlists may still hold it.
         self.state.quota.look_afresh()
+
+    def place(self, task: Task, planned: Agent | None = None) -> Pick | None:
+        query = self.query(task)
+        if query.is_barred or not (picked := self._pick(query, planned)):
+            return None
+        if query.tally:
+            query.tally.add(picked.agent)
+        self.state.set_aside(picked.agent, task.role, picked.cut)
+        return picked
+
+    def _pick(self, query: Query, planned: Agent | None) -> Pick | None:
+        if planned and not planned.drain and planned.is_ready and (cut := query.cut(planned)):
+            return Pick(planned, cut)
+        earlier = self._candidates.get(query.ask)
+        if earlier and (picked := earlier.pick(query, _NO_ROWS)):
+            return picked
+        # Candidates count on agents only losing room, so only fresh ones can say no.
+        fresh = self._candidates[query.ask] = Candidates(query, None)
+        return fresh.pick(query, _NO_ROWS)
+
+    def query(self, task: Task) -> Query:
+        ask = self._asks[task]
+        query = self._queries.get(ask)
+        if query is None or query.pooled or self.state.quota.roles.has_quota:
+            tally = self._tally(ask) if ask.rules.max_per else None
+            query = self._queries[ask] = _Trial(self.state, ask, tally=tally)
+        return query
+
+    def confirm(self, agent: Agent, picks: dict[Task, Pick]) -> None:
+        """The agent may stay after all, so no other's task may count on what these leave behind."""
+        for task, (destination, _) in picks.items():
+            if task in self._replicas:
+                continue  # It was never counted out.
+            for name, pool in agent.pools.items():
+                if destination.pools.get(name) is not pool:
+                    pool.used += task.resources.scalars.get(name, 0)
+            for attribute, _ in self._asks[task].rules.max_per:
+                if destination.attribute(attribute) != agent.attribute(attribute):
+                    tally = self._tally(self._asks[task])
+                    tally.counts[attribute][tally.groupings[attribute].codes[agent.slot]] += 1
 
     def undo(self, agent: Agent, picks: dict[Task, Pick]) -> None:
         state = self.state
         for task, (destination, cut) in picks.items():
             state.give_back(destination, task.role, cut)
-            self._move_home(task, agent)
+            if self._asks[task].rules.max_per:
+                self._tally(self._asks[task]).add(destination, -1)
         state.agents.give_back(agent, agent.info.resources)
-        for task in agent.tasks.values():
-            state.set_aside(agent, task.role, task.resources)
+        self._book_tasks(agent)
+        self._count_tasks(agent, +1)
         state.agents.set_drain(agent, None)
         state.quota.look_afresh()
-        self._placer = None  # It counts on agents only losing room.
 
-    def place(self, task: Task) -> Pick | None:
-        ask = self.asks[task]
-        self._placer = self._placer or Placer(self.state, NO_HOLDS)
-        placer = Placer(self.state, NO_HOLDS) if ask.rules.max_per else self._placer
-        query, search = placer.query(ask)
-        for other, home in (
-            self._homes[task.framework_id, task.request].items() if query.tally else ()
-        ):
-            if query.tally and other is not task:
-                query.tally.add(home)
-        if query.is_barred or not (picked := placer.pick(query, search)):
-            return None
-        self.state.set_aside(picked.agent, task.role, picked.cut)
-        self._move_home(task, picked.agent)
-        return picked
+    def _count_tasks(self, agent: Agent, sign: int) -> None:
+        for task in agent.tasks.values():
+            if task in self._replicas:
+                for name, pool in agent.pools.items():
+                    pool.used -= sign * task.resources.scalars.get(name, 0)
+            elif (ask := self._asks[task]).rules.max_per:
+                self._tally(ask).add(agent, sign)
 
-    def _move_home(self, task: Task, agent: Agent) -> None:
-        if self.asks[task].rules.max_per:
-            self._homes[task.framework_id, task.request][task] = agent
+    def _tally(self, ask: Ask) -> Tally:
+        if ask not in self._tallies:
+            self._tallies[ask] = Tally(self.state, ask)
+            for home in self._homes[ask]:
+                self._tallies[ask].add(home)
+        return self._tallies[ask]
 
     def _ask_for(self, task: Task) -> Ask:
         """Tasks that ask for the same share one ask, and so one scan."""
@@ -105,7 +171,8 @@ class Shadow:
         if kind not in self._kinds:
             shape, rules = (job.shape, job.rules) if job else self._wish_of(task)
             hard = Rules(require=rules.require, max_per=rules.max_per, scorer="pack")
-            alike = shape, task.role, hard
+            counted_with = (task.framework_id, task.request) if hard.max_per else None
+            alike = shape, task.role, hard, counted_with
             self._kinds[kind] = self._kinds.setdefault(alike, Ask(shape, task.role, rules=hard))
         return self._kinds[kind]
 
@@ -121,3 +188,17 @@ class Shadow:
                 if all(each.holds_for(agent.attribute(each.attribute)) for each in group):
                     break
         return Resources(dict(task.resources.counts)), rules
+
+
+def _by_role(tasks: Iterable[Task]) -> Iterator[tuple[str, Resources]]:
+    """Booking sums is several times quicker than booking each task."""
+    sums: defaultdict[str, Counter[str]] = defaultdict(Counter)
+    for task in tasks:
+        if task.resources.discrete:
+            yield task.role, task.resources
+            continue
+        of_role = sums[task.role]
+        for key, milli in task.resources.scalars.items():
+            of_role[key] += milli
+    for role, scalars in sums.items():
+        yield role, Resources(dict(scalars))

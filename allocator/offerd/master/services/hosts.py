@@ -6,9 +6,7 @@ from offerd.core.books.parties import Agent
 from offerd.core.durations import format_duration, parse_duration
 from offerd.errors import Forbidden
 from offerd.master.access.records import Kind
-from offerd.master.lookup import (
-    find_agent,
-)
+from offerd.master.lookup import find_agent
 from offerd.master.services.guard import Call, rpc
 from offerd.master.services.paging import pages
 from offerd.master.views import parties, scale_down

@@ -1,5 +1,7 @@
 """The latest advice on which agents could go."""
 
+from collections.abc import Iterator
+
 from offerd.core.books.parties import Agent
 from offerd.core.durations import format_duration
 from offerd.core.state import State
@@ -12,24 +14,27 @@ def removable(state: State, unneeded_ms: int) -> list[Agent]:
     return [agent for agent in since if state.now_ms - since[agent] >= unneeded_ms]
 
 
-def verdicts(state: State, unneeded_ms: int) -> list[Verdict]:
-    advice, ready = state.unneeded.advice, set(removable(state, unneeded_ms))
-    rows = [
-        Verdict(agent=agent.info.name, cause=cause, message=message)
-        for agent, (cause, message) in advice.staying.items()
-    ]
-    for agent, moves in advice.moves.items():
-        since_ms = state.unneeded.since_ms.get(agent, state.now_ms)
+def verdicts(state: State, unneeded_ms: int) -> Iterator[Verdict]:
+    """As of this call, though each row is built only when it is read. The removable come first."""
+    advice, now_ms = state.unneeded.advice, state.now_ms
+    moves, staying = dict(advice.moves), dict(advice.staying)
+    since_ms, ready = dict(state.unneeded.since_ms), set(removable(state, unneeded_ms))
+
+    def describe(agent: Agent) -> Verdict:
+        if agent in staying:
+            cause, message = staying[agent]
+            return Verdict(agent=agent.info.name, cause=cause, message=message)
         row = Verdict(
             agent=agent.info.name,
             removable=agent in ready,
-            unneeded_since=since_ms / 1000,
-            moves={id_of(task): destination.info.name for task, destination in moves.items()},
+            unneeded_since=since_ms.get(agent, now_ms) / 1000,
+            moves={id_of(task): target.info.name for task, target in moves[agent].items()},
             revocable_tasks=len(agent.loans),
         )
         if not row.removable:
-            so_far = format_duration((state.now_ms - since_ms) // 1000 * 1000)
+            so_far = format_duration((now_ms - since_ms.get(agent, now_ms)) // 1000 * 1000)
             row.cause = "too soon"
             row.message = f"it has been unneeded for {so_far} of {format_duration(unneeded_ms)}"
-        rows.append(row)
-    return sorted(rows, key=lambda row: (not row.removable, row.agent))
+        return row
+
+    return map(describe, sorted([*moves, *staying], key=lambda a: (a not in ready, a.info.name)))

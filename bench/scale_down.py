@@ -1,0 +1,121 @@
+"""Times the scale-down analysis: `python -m bench.scale_down [REPEATS]`."""
+
+import asyncio
+import sys
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import pairwise
+from random import Random
+from statistics import median
+from typing import Any, cast
+
+from offerd.core import events
+from offerd.core.allocator import Allocator
+from offerd.core.books.records import AgentInfo, Job
+from offerd.core.command import Command
+from offerd.core.constraints import parse_constraints
+from offerd.core.gate.load import Summary
+from offerd.core.resources import parse_resources
+from offerd.core.rules import Rules
+from offerd.core.settings import Settings
+from offerd.core.state import State
+from offerd.daemon import tune_garbage_collector
+from offerd.master.adviser import Adviser
+from offerd.master.services.paging import pages
+from offerd.master.views import scale_down
+from offerd.v1.operator_pb2 import ScaleDownResponse
+
+AGENTS, TASKS, JOBS = 1000, 30_000, 300
+TARGET_SECONDS, TARGET_HOLD_SECONDS = 2, 0.05
+
+
+@dataclass(frozen=True, slots=True)
+class CoreShell:
+    """As much of the master's shell as the adviser uses."""
+
+    core: Allocator
+
+    @property
+    def state(self) -> State:
+        return self.core.state
+
+    def apply(self, event: events.Event) -> None:
+        self.core.handle(event, 0)
+
+
+def easy() -> Allocator:
+    """One shape and no rules, on agents that are all a quarter full."""
+    return _cluster({}, lambda number: ("cpus:0.5;mem:2G", Rules()))
+
+
+def hard() -> Allocator:
+    """Every job has its own shape. Half have a constraint, and a third a `max_per`."""
+    random = Random(0)
+
+    def wish(number: int) -> tuple[str, Rules]:
+        shape = f"cpus:{random.randint(2, 30) / 10};mem:{random.randint(512, 8192)}"
+        require = parse_constraints([f"zone=z{random.randrange(4)}"] if number % 2 else [])
+        max_per = (("host", 1), ("rack", 10)) if number % 3 == 0 else ()
+        return shape, Rules(require=require, max_per=max_per)
+
+    settings = {
+        "scale_down": {"utilization": 1},  # No agent is spared its trial.
+        "role": [{"name": "idle", "guarantee": "cpus:500"}],
+        "scorer": "spread",
+    }
+    return _cluster(settings, wish)
+
+
+def _cluster(settings: dict[str, Any], wish: Callable[[int], tuple[str, Rules]]) -> Allocator:
+    core = Allocator(Settings.model_validate(settings), Random(0))
+    resources = parse_resources("cpus:64;mem:256G")
+    load = {"cpus": Summary(64, 1, 0.5, 1), "mem": Summary(2**18, 2048, 100, 2048)}
+    for number in range(AGENTS):
+        name, attributes = f"a{number}", {"zone": f"z{number % 4}", "rack": f"r{number % 100}"}
+        core.handle(events.AgentRegistered(AgentInfo(name, name, resources, "", attributes)), 0)
+        core.handle(events.LoadReported(name, load), 0)
+    for number in range(JOBS):
+        (shape, rules), user = wish(number), f"u{number % 20}"
+        work = parse_resources(shape), Command(("true",)), TASKS // JOBS, rules
+        core.handle(events.JobSubmitted(Job(f"j{number}", "job", user, user, *work)), 0)
+    core.settle(0)
+    assert len(core.state.tasks) == TASKS
+    return core
+
+
+async def measure(core: Allocator) -> tuple[float, float]:
+    """The CPU seconds in all, and the most between two turns of another task on the loop."""
+    turns = [time.process_time()]
+
+    async def answer() -> None:
+        await Adviser(cast(Any, CoreShell(core))).advise()
+        for page in pages(scale_down.verdicts(core.state, 0)):
+            ScaleDownResponse(verdicts=page).SerializeToString()
+            await asyncio.sleep(0)  # Where the master writes it.
+
+    answering = asyncio.create_task(answer())
+    while not answering.done():
+        await asyncio.sleep(0)
+        turns.append(time.process_time())
+    answering.result()
+    return turns[-1] - turns[0], max(later - earlier for earlier, later in pairwise(turns))
+
+
+def main(repeats: int) -> None:
+    tune_garbage_collector()
+    for build in (easy, hard):
+        core = build()
+        totals, holds = zip(*(asyncio.run(measure(core)) for _ in range(repeats)), strict=True)
+        moves = core.state.unneeded.advice.moves
+        met = median(totals) < TARGET_SECONDS and max(holds) < TARGET_HOLD_SECONDS
+        print(
+            f"{build.__name__}: {len(moves)} agents can go, with "
+            f"{sum(map(len, moves.values())):,} tasks; {median(totals):.2f} s in all "
+            f"({min(totals):.2f}-{max(totals):.2f}); longest hold {max(holds) * 1000:.0f} ms; "
+            f"targets {'met' if met else 'missed'}"
+        )
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]) if sys.argv[1:] else 5)
