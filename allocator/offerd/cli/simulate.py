@@ -212,12 +212,14 @@ def _observers(
 def _print_outcome(outcome: Outcome) -> None:
     typer.echo(f"After {_seconds(outcome.end_s)}:")
     any_killed = any(each.killed for each in outcome.frameworks.values())
+    any_evicted = any(each.evicted for each in outcome.frameworks.values())
     frameworks: list[Row] = [
         {
             "FRAMEWORK": name,
             "RUNNING": f"{each.running:,}",
             "FINISHED": f"{each.finished:,}",
             **({"KILLED": f"{each.killed:,}"} if any_killed else {}),
+            **({"EVICTED": f"{each.evicted:,}"} if any_evicted else {}),
             "PENDING": f"{each.pending:,}",
             "SHARE": f"{each.dominant_share:.1%}",
             "FIRST START": None if each.first_start is None else _seconds(each.first_start),

@@ -2,6 +2,7 @@
 
 from collections import defaultdict, deque
 from collections.abc import Sequence
+from dataclasses import replace
 from heapq import heappop, heappush
 from itertools import count
 from operator import attrgetter
@@ -10,12 +11,13 @@ from typing import Protocol
 
 from offerd.core import events
 from offerd.core.allocator import Allocator
-from offerd.core.books.records import Task
-from offerd.core.effects import Launch, SendOffers
+from offerd.core.books.records import Record, Task
+from offerd.core.effects import Kill, Launch, SendOffers
 from offerd.core.settings import Settings
 from offerd.core.status import Reason, Status, TaskState
+from offerd.sim import head_start
 from offerd.sim.framework import SimulatedFramework
-from offerd.sim.workload import Run, Workload
+from offerd.sim.workload import Batch, Run, Workload
 
 _NEVER_MS = 2**62
 _KILLED = Status(TaskState.KILLED, None, Reason.TIME_LIMIT)
@@ -32,7 +34,10 @@ class Observer(Protocol):
 
 class Simulation:
     def __init__(self, workload: Workload, observers: Sequence[Observer]) -> None:
-        self.core = Allocator(_for_simulation(workload.settings), Random(0))
+        self._inherited = dict(head_start.tasks(workload))
+        parties = (*workload.agents, *workload.frameworks) if self._inherited else ()
+        records: list[Record] = [*parties, *self._inherited]
+        self.core = Allocator(_for_simulation(workload.settings), Random(0), records=records)
         self.now_ms = 0
         self.end_ms = 0  # `until_ms`, or else the last arrival, start or end so far.
         self._workload = workload
@@ -42,6 +47,7 @@ class Simulation:
         }
         self._arrivals = deque(sorted(workload.batches, key=attrgetter("arrival_ms")))
         self._endings: list[tuple[int, int, Task, Run]] = []  # A heap.
+        self._loans: dict[str, tuple[Task, Run]] = {}  # The live ones, by launch id.
         self._serials = count()
 
     def run(self) -> None:
@@ -58,13 +64,22 @@ class Simulation:
 
     def _register(self) -> None:
         for agent in self._workload.agents:
-            self._send(events.AgentRegistered(agent))
+            known = self.core.state.agents.by_id.get(agent.id)
+            self._send(events.AgentRegistered(agent, list(known.tasks) if known else ()))
+            if known:  # A report is what makes the core count its tasks' profiles.
+                self._send(events.LoadReported(agent.id, {}))
+        for name in self._workload.draining:
+            self._send(events.Drained(name))
         for report in self._workload.outside_load:
             self._send(report)
         for framework in self._workload.frameworks:
             self._send(events.FrameworkSubscribed(framework))
+        for task, batch in self._inherited.items():
+            self._start(task, batch)
 
     def _next_ms(self) -> int:
+        while self._endings and self._endings[0][3].evicted:
+            heappop(self._endings)
         wake_ms = self.core.wake_at_ms
         return min(
             _NEVER_MS if wake_ms is None else max(wake_ms, self.now_ms),
@@ -77,29 +92,54 @@ class Simulation:
             self._end_tasks()
         while self._arrivals and self._arrivals[0].arrival_ms <= self.now_ms:
             batch = self._arrivals.popleft()
-            self._frameworks[batch.framework].submit(batch)
+            if batch.placed:
+                batch = replace(batch, count=batch.count - len(batch.placed), placed=())
+            if batch.count:
+                self._frameworks[batch.framework].submit(batch)
             self.end_ms = self.now_ms
         while self._settle():
             pass
 
     def _settle(self) -> bool:
-        """Run a round, and return whether offers were accepted: the next one launches them."""
-        accepted = False
+        """Run a round, and return whether the core was answered: the next one acts on that."""
+        answered, victims = False, []
         for effect in self.core.settle(self.now_ms):
             if isinstance(effect, Launch):
-                self._start(effect.task)
+                task = effect.task
+                self._start(task, self._frameworks[task.framework_id].accepted.pop(task.name))
+            elif isinstance(effect, Kill):
+                victims.append(effect.launch_id)
             elif isinstance(effect, SendOffers):
-                accepted = True
+                answered = True
                 for offer in effect.offers:
                     self._frameworks[offer.seat.framework.info.id].accept(offer)
-        return accepted
+        for launch_id in victims:
+            if loan := self._loans.pop(launch_id, None):  # Else its time limit has ended it.
+                answered = True
+                self._evict(*loan)
+        return answered
 
-    def _start(self, task: Task) -> None:
-        batch = self._frameworks[task.framework_id].accepted.pop(task.name)
+    def _evict(self, task: Task, run: Run) -> None:
+        """It stops at once, and starts over. So does a whole gang."""
+        self._send(events.LaunchUpdated(task.agent_id, task.id, Status(TaskState.KILLED)))
+        self._send(events.Acknowledged(task.framework_id, [task.name]))
+        run.end_ms, run.killed, run.evicted = self.now_ms, False, True
+        for observer in self._observers:
+            observer.ended(run)
+        if not run.rank:
+            again = replace(
+                run.batch, count=run.batch.rules.gang or 1, arrival_ms=self.now_ms, placed=()
+            )
+            self._frameworks[task.framework_id].submit(again)
+
+    def _start(self, task: Task, batch: Batch) -> None:
         end_ms = None if batch.duration_ms is None else self.now_ms + batch.duration_ms
         killed = task.deadline_ms is not None and (end_ms is None or end_ms > task.deadline_ms)
         end_ms = task.deadline_ms if killed else end_ms
         run = Run(batch, task.agent_id, task.resources, self.now_ms, end_ms, killed, task.rank)
+        run.lent, run.inherited = task.revocable, task in self._inherited
+        if run.lent:
+            self._loans[task.id] = task, run
         if end_ms is not None:
             heappush(self._endings, (end_ms, next(self._serials), task, run))
         self.end_ms = self.now_ms
@@ -110,6 +150,9 @@ class Simulation:
         ended: dict[str, list[str]] = defaultdict(list)  # Names, by framework.
         while self._endings and self._endings[0][0] <= self.now_ms:
             _, _, task, run = heappop(self._endings)
+            if run.evicted:
+                continue
+            self._loans.pop(task.id, None)
             status = _KILLED if run.killed else _FINISHED
             self._send(events.LaunchUpdated(task.agent_id, task.id, status))
             ended[task.framework_id].append(task.name)

@@ -15,7 +15,7 @@ from offerd.sim.workload import Batch
 
 _NEVER_RUN = Command(("true",))
 
-_Kind = tuple[Resources, Rules]
+_Kind = tuple[Resources, Rules, str]
 
 
 @dataclass(slots=True)
@@ -44,16 +44,18 @@ class SimulatedFramework:
         self._send = send
         self._serials = count()
         self._declared: dict[_Kind, _Queue] = {}
+        self._by_request: dict[str, _Queue] = {}
         self._held_back: OrderedDict[_Kind, _Queue] = OrderedDict()  # Past `MAX_REQUESTS`.
 
     def submit(self, batch: Batch) -> None:
-        kind = batch.shape, batch.rules
+        kind = batch.shape, batch.rules, batch.request
         queues = self._declared
         if kind not in queues and len(queues) == MAX_REQUESTS:
             queues = self._held_back
         if kind not in queues:
-            queues[kind] = _Queue(str(next(self._serials)), kind)
+            queues[kind] = _Queue(batch.request or str(next(self._serials)), kind)
         queue = queues[kind]
+        self._by_request[queue.request] = queue
         queue.batches.append(batch)
         queue.total += batch.count
         if queues is self._declared:
@@ -65,7 +67,7 @@ class SimulatedFramework:
         if offer is not together[0]:
             return
         assert offer.request
-        queue = self._declared[offer.request.shape, offer.request.rules]
+        queue = self._by_request[offer.request.name]
         names = [str(next(self._serials)) for each in together for _ in range(each.task_count)]
         self.accepted.update((name, queue.take()) for name in names)
         tasks = [TaskSpec(name, _NEVER_RUN) for name in names]
@@ -75,6 +77,7 @@ class SimulatedFramework:
 
     def _retire(self, queue: _Queue) -> None:
         """Cancel a request that is met, so that the next task of its kind joins the back."""
+        del self._by_request[queue.request]
         self._declare(self._declared.pop(queue.kind), 0)
         if self._held_back:
             kind, successor = self._held_back.popitem(last=False)
@@ -82,5 +85,5 @@ class SimulatedFramework:
             self._declare(successor, successor.total)
 
     def _declare(self, queue: _Queue, total: int) -> None:
-        shape, rules = queue.kind
+        shape, rules, _ = queue.kind
         self._send(RequestSet(self._name, queue.request, shape, total, rules=rules))

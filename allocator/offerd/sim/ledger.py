@@ -20,25 +20,30 @@ class Account:
     running: int = 0
     finished: int = 0
     killed: int = 0
+    evicted: int = 0
     first_start_ms: int | None = None
     held: dict[str, int] = field(default_factory=lambda: defaultdict(int))
     peak: dict[str, int] = field(default_factory=lambda: defaultdict(int))
+    lent: dict[str, int] = field(default_factory=lambda: defaultdict(int))  # No part of `held`.
 
     def start(self, run: Run) -> None:
         self.running += 1
         if self.first_start_ms is None:
             self.first_start_ms = run.start_ms
+        amounts = self.lent if run.lent else self.held
         for name, milli in run.resources.counts.items():
-            held = self.held[name] = self.held[name] + milli
-            if held > self.peak[name]:
-                self.peak[name] = held
+            amounts[name] += milli
+            if self.held[name] > self.peak[name]:
+                self.peak[name] = self.held[name]
 
     def end(self, run: Run) -> None:
         self.running -= 1
-        self.finished += not run.killed
+        self.finished += not (run.killed or run.evicted)
         self.killed += run.killed
+        self.evicted += run.evicted
+        amounts = self.lent if run.lent else self.held
         for name, milli in run.resources.counts.items():
-            self.held[name] -= milli
+            amounts[name] -= milli
 
 
 class Ledger:
@@ -70,15 +75,17 @@ class Ledger:
                 pool.used += milli
                 left = pool.size - pool.used
             else:
-                left = self._capacities[run.agent].get(name, 0) - self.agents[run.agent].held[name]
-            if left < 0:
+                agent = self.agents[run.agent]
+                booked = agent.held[name] + (agent.lent[name] if run.lent else 0)
+                left = self._capacities[run.agent].get(name, 0) - booked
+            if left < 0 and not run.inherited:
                 raise Overbooked(f"{name} is overbooked on {run.agent} at {run.start_ms} ms")
 
     def ended(self, run: Run) -> None:
         assert run.end_ms is not None
         for account in self._accounts(run):
             account.end(run)
-        if not run.rank and not run.killed:
+        if not (run.rank or run.killed or run.evicted):
             self.finished_jobs[run.batch.framework] += 1
         for name, milli in run.resources.quantities.items():
             self.work_milli_ms[name] += milli * (run.end_ms - run.start_ms)

@@ -1,33 +1,29 @@
 """The scenario file: the master's settings, with agents and frameworks to run under them."""
 
-import math
 from collections import Counter
 from collections.abc import Iterable, Mapping
-from functools import partial
 from typing import Annotated, Any, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
-from offerd.core.books.records import AgentInfo, FrameworkInfo
+from offerd.core.books.records import AgentInfo
 from offerd.core.events import LoadReported
-from offerd.core.fields import Constraints, Duration, Model, Period, ResourceText, RoleName, Weight
+from offerd.core.fields import Duration, Model, ResourceText
 from offerd.core.gate.load import Contention, Summary
-from offerd.core.handlers.requests import MAX_TOTAL
-from offerd.core.names import DEFAULT_ROLE, check_name
+from offerd.core.names import check_name
 from offerd.core.policy.roles import Roles, check_roles
 from offerd.core.resources import (
     MILLI,
     Resources,
-    check_shape,
     parse_attributes,
     parse_scalar,
-    to_milli,
 )
-from offerd.core.rules import Rules, ScorerName
 from offerd.core.settings import Settings
 from offerd.errors import Invalid
 from offerd.schema import check_model
-from offerd.sim.workload import MAX_AGENTS, MAX_FRAMEWORKS, Batch, Workload, times_in
+from offerd.sim.head_start import Seating
+from offerd.sim.plans import BatchPlan, FrameworkPlan, Name
+from offerd.sim.workload import MAX_AGENTS, MAX_FRAMEWORKS, Workload, times_in
 
 # What one framework may be able to do. More would take gigabytes, or hours.
 MAX_RUNNING = 1_000_000
@@ -42,19 +38,6 @@ def _attributes(value: object) -> object:
     return parse_attributes(value) if isinstance(value, str) else value
 
 
-def _listed(value: object) -> object:
-    return [value] if isinstance(value, str) else value
-
-
-def _gang(value: object) -> int:
-    if not isinstance(value, int) or value < 0:
-        raise Invalid(f"it must be true, false or the number of tasks in a gang, not {value!r}")
-    return value
-
-
-Name = Annotated[
-    str, Field(coerce_numbers_to_str=True), AfterValidator(partial(check_name, "name"))
-]
 Amount = Annotated[float, Field(ge=0, lt=1e12)]
 Size = Annotated[Amount, BeforeValidator(_mib)]
 
@@ -62,11 +45,13 @@ Size = Annotated[Amount, BeforeValidator(_mib)]
 class CpuLoad(Model):
     mean: Amount
     std: Amount = 0
+    capacity: Annotated[Amount, Field(ge=0.001)] | None = None  # The host's. None: the agent's.
 
 
 class MemoryLoad(Model):
     mean: Size
     std: Size = 0
+    capacity: Annotated[Size, Field(ge=0.001)] | None = None
 
 
 class OutsideLoad(Model):
@@ -89,6 +74,7 @@ class AgentGroup(Model):
     attributes: Annotated[dict[Name, Name], BeforeValidator(_attributes)] = Field(default={})
     load: OutsideLoad = OutsideLoad()
     contention: ContentionFigures | None = None
+    draining: bool = False
 
     @model_validator(mode="after")
     def _check_resources(self) -> Self:
@@ -119,7 +105,12 @@ class AgentGroup(Model):
     def reports(self) -> list[LoadReported]:
         """The core charges tasks at their requests, so a report need hold only the rest."""
         summaries = {
-            name: Summary(self.resources.quantities[name] / MILLI, load.mean, load.std, load.mean)
+            name: Summary(
+                load.capacity or self.resources.quantities[name] / MILLI,
+                load.mean,
+                load.std,
+                load.mean,
+            )
             for name, load in (("cpus", self.load.cpus), ("mem", self.load.mem))
             if load
         }
@@ -127,63 +118,6 @@ class AgentGroup(Model):
         if not (summaries or self.load.gpus):
             return []
         return [LoadReported(name, summaries, contention, self.load.gpus) for name in self.names]
-
-
-class FrameworkPlan(Model):
-    name: Name
-    role: RoleName = DEFAULT_ROLE
-    weight: Weight = 1
-    task: Annotated[ResourceText, AfterValidator(check_shape)]
-    count: int = Field(default=1, ge=0, le=MAX_TOTAL)
-    start_ms: Duration = Field(default=0, alias="start")
-    duration_ms: Duration | None = Field(default=None, alias="duration")
-    time_limit_ms: Period | None = Field(default=None, alias="time_limit")
-    gang: Annotated[int, PlainValidator(_gang)] = False  # True: the whole count.
-    require: Constraints = ()
-    prefer: Constraints = ()
-    avoid: Constraints = ()
-    max_per: dict[Name, int] = Field(default={})
-    spread: Annotated[tuple[Name, ...], BeforeValidator(_listed)] = ()
-    scorer: ScorerName | None = None
-
-    @model_validator(mode="after")
-    def _check_gangs(self) -> Self:
-        if self.count % (size := self.rules.gang or 1):
-            raise Invalid(f"its count of {self.count} is no whole number of gangs of {size}")
-        return self
-
-    @property
-    def rules(self) -> Rules:
-        return Rules(
-            require=self.require,
-            prefer=self.prefer,
-            avoid=self.avoid,
-            max_per=tuple(sorted(self.max_per.items())),
-            spread=self.spread,
-            scorer=self.scorer or "",
-            gang=self.count if self.gang is True else int(self.gang),
-            time_limit_ms=self.time_limit_ms,
-        )
-
-    @property
-    def info(self) -> FrameworkInfo:
-        weight_milli = to_milli("weight", self.weight)
-        return FrameworkInfo(
-            self.name, self.name, (self.role,), weight_milli, declares_requests=True
-        )
-
-    @property
-    def batch(self) -> Batch:
-        return Batch(self.name, self.task, self.count, self.start_ms, self.duration_ms, self.rules)
-
-    def waves(self, until_ms: int | None, limit_ms: int | None) -> float:
-        """How many of its tasks can run one after another."""
-        ends_ms = [ms for ms in (self.duration_ms, limit_ms) if ms is not None]
-        if not ends_ms:
-            return 1
-        if until_ms is None or not min(ends_ms):
-            return math.inf
-        return (until_ms - self.start_ms) // min(ends_ms) + 1
 
 
 class Scenario(Settings):
@@ -197,6 +131,8 @@ class Scenario(Settings):
             raise Invalid("there is nothing to simulate: add an [[agent]] and a [[framework]]")
         _check_limit("agents", sum(group.size for group in self.agents), MAX_AGENTS)
         _check_limit("frameworks", len(self.frameworks), MAX_FRAMEWORKS)
+        started = (each.started for plan in self.frameworks for each in plan.batches)
+        _check_limit("tasks running from the beginning", sum(started), MAX_RUNNING)
         _check_names("agent", (name for group in self.agents for name in group.names))
         _check_names("framework", (plan.name for plan in self.frameworks))
         for group in self.agents:
@@ -210,29 +146,45 @@ class Scenario(Settings):
     def _pooled(self) -> set[str]:
         return {pool.provides for pool in self.pools}
 
-    def check_plan(self, plan: FrameworkPlan, roles: Roles) -> None:
-        roles.check_time_limit(plan.role, plan.time_limit_ms)
+    def check_plan(self, plan: BatchPlan, role: str, roles: Roles) -> None:
+        roles.check_time_limit(role, plan.time_limit_ms)
         pooled = self._pooled
+        if (plan.revocable or plan.borrowed) and (shared := pooled & plan.task.scalars.keys()):
+            raise Invalid(f"{min(shared)} comes from a shared pool, and those are never lent")
+        if plan.rules.gang > 1 and plan.task.scalars.get("gpus", 0) % MILLI:
+            raise Invalid("a gang needs whole GPUs")
         own = {name: milli for name, milli in plan.task.scalars.items() if name not in pooled}
         if not own:
             raise Invalid("its task comes from shared pools alone; ask for some of an agent too")
         if plan.count > MAX_RUNNING:
             room = sum(each.size * times_in(each.resources, Resources(own)) for each in self.agents)
-            waves = plan.waves(self.until_ms, roles.time_limit_ms(plan.role, plan.time_limit_ms))
+            waves = plan.waves(self.until_ms, roles.time_limit_ms(role, plan.time_limit_ms))
             _check_effort(plan.count, min(plan.count, room), waves)
 
+    @property
+    def agent_infos(self) -> list[AgentInfo]:
+        return [
+            AgentInfo(name, name, group.resources, attributes=group.attributes)
+            for group in self.agents
+            for name in group.names
+        ]
+
     def workload(self) -> Workload:
-        members = [(name, group) for group in self.agents for name in group.names]
+        agents = self.agent_infos
+        seating = Seating(agents, self.pools)
         return Workload(
             settings=self,
-            agents=[
-                AgentInfo(name, name, group.resources, attributes=group.attributes)
-                for name, group in members
-            ],
+            agents=agents,
             frameworks=[plan.info for plan in self.frameworks],
-            batches=[plan.batch for plan in self.frameworks if plan.count],
+            batches=[
+                each.batch(plan.name, f"batch-{number}", seating.seat(each, plan.role))
+                for plan in self.frameworks
+                for number, each in enumerate(plan.batches)
+                if each.count
+            ],
             outside_load=[report for group in self.agents for report in group.reports],
             until_ms=self.until_ms,
+            draining=[name for group in self.agents if group.draining for name in group.names],
         )
 
 
@@ -241,9 +193,12 @@ def check_scenario(document: Mapping[str, Any], source: str) -> Scenario:
     scenario = check_model(Scenario, document, source)
     check_roles(scenario, source)
     roles = Roles(scenario.roles)
+    seating = Seating(scenario.agent_infos, scenario.pools)
     for number, plan in enumerate(scenario.frameworks, 1):
         try:
-            scenario.check_plan(plan, roles)
+            for each in plan.batches:
+                scenario.check_plan(each, plan.role, roles)
+                seating.seat(each, plan.role)
         except Invalid as error:
             raise Invalid(f"{source}: framework[{number}]: {error}") from None
     return scenario

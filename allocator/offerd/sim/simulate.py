@@ -20,6 +20,7 @@ class FrameworkOutcome:
     running: int
     finished: int
     killed: int  # At their time limit.
+    evicted: int  # How often. Each such task was queued again.
     pending: int  # With those that arrive after the end.
     dominant_share: float
     first_start: float | None
@@ -75,7 +76,8 @@ def _framework_outcome(ledger: Ledger, account: Account, wanted: int) -> Framewo
         running=account.running,
         finished=account.finished,
         killed=account.killed,
-        pending=wanted - account.running - account.finished - account.killed,
+        evicted=account.evicted,
+        pending=max(wanted - account.running - account.finished - account.killed, 0),
         dominant_share=ledger.dominant_share(account.held),
         first_start=None if account.first_start_ms is None else account.first_start_ms / 1000,
     )
@@ -90,9 +92,12 @@ def _waiting(simulation: Simulation) -> Iterator[Waiting]:
     alike: dict[Hashable, tuple[Ask, list[str]]] = {}
     for framework in state.frameworks.values():
         for request in framework.requests.values():
-            ask = Ask.of(framework.seats[request.role], request)
+            seat = framework.seats[request.role]
+            ask = Ask.of(seat.twin if request.rules.revocable else seat, request)
             key = ask.shape, ask.role, ask.rules
-            alike.setdefault(key, (ask, []))[1].append(framework.info.name)
+            names = alike.setdefault(key, (ask, []))[1]
+            if names[-1:] != [framework.info.name]:
+                names.append(framework.info.name)
     for ask, names in alike.values():
         size = f"{ask.rules.gang} x " if ask.rules.gang else ""
         yield Waiting(names, f"{size}{ask.shape}", explain(state, ask))

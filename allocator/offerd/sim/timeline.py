@@ -63,6 +63,8 @@ class Timeline:
         assert run.end_ms is not None
         self.ledger.ended(run)
         self._record(run, run.end_ms)
+        if run.evicted:
+            self.queue.set(run.end_ms, self.queue.value + 1)
 
     def finish(self) -> int:
         """Return how much time to show: with no `until`, also a little of how things remain."""

@@ -14,6 +14,15 @@ MAX_FRAMEWORKS = 10_000
 
 
 @dataclass(frozen=True, slots=True)
+class Placed:
+    """A task that runs already when the simulation begins."""
+
+    agent: str
+    resources: Resources
+    lent: bool
+
+
+@dataclass(frozen=True, slots=True)
 class Batch:
     """`count` like tasks that arrive together."""
 
@@ -23,6 +32,8 @@ class Batch:
     arrival_ms: int
     duration_ms: int | None  # None: they never end.
     rules: Rules = NO_RULES
+    request: str = ""  # Empty: it shares a request with all batches of its shape and rules.
+    placed: Sequence[Placed] = ()  # They are part of the count.
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,6 +46,7 @@ class Workload:
     batches: Sequence[Batch]  # In any order. Of two that arrive together, the first is older.
     outside_load: Sequence[LoadReported] = ()
     until_ms: int | None = None  # None: until nothing changes.
+    draining: Sequence[str] = ()
 
 
 @dataclass(slots=True)
@@ -48,6 +60,9 @@ class Run:
     end_ms: int | None = None  # None: it never ends.
     killed: bool = False  # Its time limit ends it.
     rank: int = 0  # In its gang. Waits and jobs are counted by rank zero.
+    lent: bool = False
+    evicted: bool = False  # It has ended, and is queued again.
+    inherited: bool = False  # It ran before the simulation began.
 
 
 def times_in(resources: Resources, shape: Resources) -> int:

@@ -1,5 +1,7 @@
 """The operator's service. The calls about the cluster as a whole are here."""
 
+import asyncio
+
 from offerd.core import events
 from offerd.core.durations import parse_duration
 from offerd.master.access.rules import permitted_role, user_name
@@ -11,10 +13,12 @@ from offerd.master.services.guard import Call, Service, rpc
 from offerd.master.services.hosts import HostCalls
 from offerd.master.services.paging import pages
 from offerd.master.services.submission import SubmissionCalls
-from offerd.master.views import explanation, parties, relations, roles
+from offerd.master.views import explanation, parties, relations, roles, snapshot
 from offerd.v1 import operator_pb2 as api
 from offerd.v1 import operator_pb2_grpc
 from offerd.version import VERSION
+
+_PIECE_BYTES = 2**20
 
 
 class OperatorService(
@@ -96,3 +100,10 @@ class OperatorService(
             for a in sums
         )
         return api.GetUsageResponse(rows=rows, since_at=since_ms / 1000)
+
+    @rpc
+    async def Snapshot(self, _: object, call: Call) -> None:
+        await call.shell.catch_up()
+        data = await asyncio.to_thread(snapshot.as_toml, snapshot.describe(call.shell.state))
+        for start in range(0, len(data), _PIECE_BYTES):
+            await call.write(api.SnapshotResponse(data=data[start : start + _PIECE_BYTES]))

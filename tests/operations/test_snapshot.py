@@ -1,0 +1,148 @@
+"""A snapshot is a scenario that reproduces its cluster, and the keys that it needs for that."""
+
+import tomllib
+
+import pytest
+
+from offerd.core.command import Command
+from offerd.core.events import Drained
+from offerd.core.rules import Profile
+from offerd.core.settings import Settings
+from offerd.errors import Invalid
+from offerd.master.views import snapshot
+from offerd.sim.engine import Simulation
+from offerd.sim.scenario import check_scenario
+from offerd.sim.simulate import simulate
+from tests.core.harness import Harness, rules
+
+ODD_NAME = 'é "x"\\ ]] # <b>'
+AGENT = '[[agent]]\nname = "a"\nresources = "cpus:4"\n'
+LOAN = '[[framework]]\nname = "loan"\ntask = "cpus:1"\ncount = 4\nrevocable = true\n'
+FIRM = '[[framework]]\nname = "firm"\ntask = "cpus:1"\ncount = 2\n'
+
+
+def workload(text):
+    return check_scenario(tomllib.loads(text), "s.toml").workload()
+
+
+def text_of(state):
+    return snapshot.as_toml(snapshot.describe(state)).decode()
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    h = Harness(
+        scorer="spread",
+        lending={"cpus": {"risk": 0.3}},
+        pool=[{"name": "seats", "size": 2, "agents": ["rack in r1,r2"]}],
+        role=[{"name": "lab", "children": {"limit": "cpus:2", "borrow": True}}],
+    )
+    h.role("ops", guarantee="cpus:1", weight=2, max_time_limit="2h")
+    h.agent(ODD_NAME, "cpus:8;mem:8G;ports:[100-110]", rack="r1")
+    h.agent("loaded", "cpus:8;mem:8G", rack="r2")
+    h.agent("leaving", "cpus:4;cpus(ops):2;mem:8G;gpus:2", rack="r3")
+    h.load("loaded", cpus=(4, 0.5))
+    secret = Command(("run", "secret-argument"), env={"KEY": "secret-value"})
+    h.job(
+        "seated", "cpus:1;seats:1", count=5, command=secret, rules=rules(profile=Profile(2, 1, 1))
+    )
+    h.job("apart", "cpus:0.5", count=5, rules=rules(max_per=(("rack", 1),), spread=("rack",)))
+    h.job("twin", "cpus:0.5", count=5, rules=rules(max_per=(("rack", 1),), spread=("rack",)))
+    h.job("gang", "cpus:1;gpus:1", count=4, role="ops", rules=rules(gang=2, time_limit=60))
+    h.job("over", "cpus:1", count=3, role="lab/ann", user="ann", rules=rules(avoid="rack=r3"))
+    h.job("gated", "cpus:3", rules=rules(require="host=loaded"))
+    h.job("lent", "cpus:0.5", count=2, rules=rules(revocable=True, prefer="rack=r3"))
+    h.framework("classic")
+    h.send(
+        h.accepting(
+            next(o for o in h.offers("classic") if "ports" in o.resources.counts),
+            "cpus:0.1;ports:2",
+        )
+    )
+    h.send(Drained("leaving"))
+    return h
+
+
+def test_a_snapshot_reproduces_the_cluster(cluster):
+    text = text_of(cluster.state)
+    outcome = simulate(workload(text))
+    assert {name: each.tasks for name, each in outcome.agents.items()} == cluster.placed()
+    assert {name: each.pending for name, each in outcome.frameworks.items()} == {
+        "jobs:u": sum(job.pending for job in cluster.state.jobs.values() if job.role == "*"),
+        "jobs:u (2)": 2,
+        "jobs:ann": 0,
+        "classic": 0,
+    }
+    simulation = Simulation(workload(text), [])
+    simulation.run()
+    simulation.core.validate()
+    for real, copy in zip(cluster.state.agents, simulation.core.state.agents, strict=True):
+        assert (copy.info.resources, copy.withheld) == (real.info.resources, real.withheld)
+        assert (copy.lent, copy.state) == (real.lent, real.state)
+    again, first = snapshot.describe(simulation.core.state), snapshot.describe(cluster.state)
+    assert [again[key] for key in ("role", "pool", "agent")] == [
+        first[key] for key in ("role", "pool", "agent")
+    ]
+    assert {batch.rules for batch in workload(text).batches} >= {
+        job.rules for job in cluster.state.jobs.values()
+    }
+
+
+def test_a_snapshot_keeps_the_settings_and_no_command(cluster):
+    text = text_of(cluster.state)
+    assert "secret" not in text
+    for name in Settings.model_fields.keys() - {"roles"}:
+        assert getattr(workload(text).settings, name) == getattr(cluster.state.settings, name)
+
+
+def test_a_snapshot_answers_what_if(cluster):
+    more = '[[agent]]\nname = "new"\nresources = "cpus:8;gpus:2"\n'
+    outcome = simulate(workload(text_of(cluster.state) + more))
+    assert outcome.frameworks["jobs:u (2)"].pending == 0
+
+
+@pytest.mark.parametrize(
+    ("keys", "evicted", "end"),
+    [("", 2, 120), ("gang = 4\n", 4, 120), ("running = { a = 4 }\n", 2, 120)],
+)
+def test_evicted_tasks_start_over(keys, evicted, end):
+    text = f"{AGENT}{LOAN}duration = 100\n{keys}{FIRM}start = 10\nduration = 10\n"
+    outcome = simulate(workload(text))
+    loan, firm = outcome.frameworks.values()
+    assert (loan.finished, loan.evicted, loan.pending, outcome.end_s) == (4, evicted, 0, end)
+    assert firm.first_start == 10
+
+
+@pytest.mark.parametrize(("accepts", "running"), [("true", 2), ("false", 1)])
+def test_work_beyond_a_limit_borrows_if_its_framework_accepts_that(accepts, running):
+    role = '[[role]]\nname = "r"\nlimit = "cpus:1"\nborrow = true\n'
+    outcome = simulate(workload(f'{AGENT}{role}{FIRM}role = "r"\naccepts_revocable = {accepts}'))
+    assert (outcome.frameworks["firm"].running, outcome.frameworks["firm"].dominant_share) == (
+        running,
+        0.25,
+    )
+
+
+def test_profiles_keep_heavy_tasks_apart():
+    quiet = "load.cpus.mean = 0\ncontention = { ipc = 1, mem_read = 0, mem_write = 0 }"
+    agents = f"{AGENT}count = 2\n{quiet}\n"
+    heavy = f"{FIRM}profile = {{ mem_read = 9 }}\nrunning = {{ a-1 = 1 }}\n"
+    light = '[[framework]]\nname = "light"\ntask = "cpus:2"\nrunning = { a-2 = 1 }\n'
+    outcome = simulate(workload(f'scorer = "interference"\n{agents}{heavy}{light}'))
+    assert [each.tasks for each in outcome.agents.values()] == [1, 2]
+
+
+@pytest.mark.parametrize(
+    ("keys", "cause"),
+    [
+        ("running = { aa = 1 }", "framework.1.: .*'aa', which is no agent.*'a'"),
+        ("running = { a = 3 }", "over its count of 2"),
+        ("running = { a = 1 }\nstart = 5", "cannot have a start"),
+        ('also = [{ task = "cpus:3", count = 2, running = { a = 2 } }]', "has no room"),
+        ("profile = { mem_raed = 1 }", "mem_read"),
+        ("profile = { ipc = -1 }", "from 0 to a million"),
+    ],
+)
+def test_a_bad_head_start_is_refused(keys, cause):
+    with pytest.raises(Invalid, match=cause):
+        workload(AGENT + FIRM + keys)
