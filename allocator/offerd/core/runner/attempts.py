@@ -76,8 +76,9 @@ def _take_note(state: State, ended: Sequence[Task]) -> None:
 
 def _is_free_of_charge(task: Task) -> bool:
     """A drained host is often shut down before it has reported the kill."""
-    causes = filter(None, (task.status, task.kill_cause))
-    return any(cause.reason in _FREE_OF_CHARGE for cause in causes)
+    is_lost = task.status.state is TaskState.LOST
+    cause = task.kill_cause if is_lost and task.kill_cause else task.status
+    return cause.reason in _FREE_OF_CHARGE
 
 
 def _may_run_again(job: Job, ended: Sequence[Task]) -> bool:
