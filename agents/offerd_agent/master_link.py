@@ -27,6 +27,7 @@ from offerd_agent.launcher.lease import clock_ms
 from offerd_agent.load.sampler import Sampler
 from offerd_agent.loans import Loans
 from offerd_agent.output import OutputReads
+from offerd_agent.shipping.reads import FileReads
 from offerd_agent.workdir import WorkDir
 
 log = logging.getLogger(__name__)
@@ -50,6 +51,7 @@ class MasterLink:
     loans: Loans
     news: asyncio.Event  # Set when there is something to send.
     registered: bool = False
+    _files: FileReads = field(init=False)  # Of the current stream.
     _logged: dict[str, tuple[int, str]] = field(default_factory=dict)  # By address.
 
     async def run(self) -> None:
@@ -132,11 +134,13 @@ class MasterLink:
         log.info("registered", extra={"master": address, "epoch": terms.epoch})
         reads = OutputReads(self.work_dir, self.dialogue.launches, self.news)
         self.dialogue.launches.on_end = reads.check
+        self._files = FileReads(self.work_dir, self.news)
         self._obey(first, reads)
         await run_together(
             self._receive(call, reads, rpc.MISSED_HEARTBEATS * terms.heartbeat_seconds),
             self._send(call, reads),
             reads.poll(),
+            self._files.run(),
         )
 
     def _registration(self, address: str) -> ConnectRequest:
@@ -154,22 +158,27 @@ class MasterLink:
         self.dialogue.obey(message, clock_ms())
         for read in message.reads:
             reads.add(read)
+        for file_read in message.file_reads:
+            self._files.asked.put_nowait(file_read)
 
     async def _send(self, call: _Call, reads: OutputReads) -> None:
         """The stream's only writer. All that happens during one write goes into the next."""
-        loop, launches = asyncio.get_running_loop(), self.dialogue.launches
+        loop = asyncio.get_running_loop()
         while True:
             timer = loop.call_later(self.dialogue.period_seconds, self.sampler.ask_for_report)
             try:
                 while not self.sampler.report_is_due:
                     await self.news.wait()
                     self.news.clear()
-                    while (launches.unsent or reads.ready) and not self.sampler.report_is_due:
+                    while self._has_more(reads) and not self.sampler.report_is_due:
                         await _write(call, self._next_message(reads))
             finally:
                 timer.cancel()
             await _write(call, self._with_load(self._next_message(reads)))
             self.news.set()  # More may be left than one message holds.
+
+    def _has_more(self, reads: OutputReads) -> bool:
+        return bool(self.dialogue.launches.unsent or reads.ready or self._files.ready)
 
     def _next_message(self, reads: OutputReads) -> ConnectRequest:
         message = self.dialogue.next_message(clock_ms())
@@ -177,6 +186,8 @@ class MasterLink:
         while reads.ready and size_bytes < rpc.BATCH_BYTES:
             message.output.append(chunk := reads.answer_next())
             size_bytes += chunk.ByteSize()
+        if self._files.ready:
+            message.files.append(self._files.ready.popleft())
         return message
 
     def _with_load(self, message: ConnectRequest) -> ConnectRequest:
