@@ -20,7 +20,7 @@ from offerd.core.resources import parse_resources
 from offerd.core.settings import Settings
 from offerd.daemon import tune_garbage_collector
 from offerd.errors import Invalid
-from offerd.sim.traces.usage import read_usage
+from offerd.sim.traces.usage import STEPS_A_DAY, UsageSet, read_usage
 from offerd.sim.usage.cluster import Cluster, Course, Experiment
 from offerd.sim.usage.score import Score, by_requests, prepare, score
 
@@ -63,7 +63,7 @@ _MARKS = (
     ("$4$", "C7"),
     ("^", "C3"),
     ("o", "C0"),
-    ("D", "C2"),
+    ("+", "k"),
 )
 
 
@@ -81,12 +81,12 @@ def main(
         sys.exit(f"bench: {error}")
     keys = list(product(SETS, POLICIES))
     with ProcessPoolExecutor(jobs, initializer=tune_garbage_collector) as pool:
-        results = pool.map(_timed, (POLICIES[policy](plain[name]) for name, policy in keys))
-        courses, scores, rows = {}, {}, []
-        for (name, policy), (course, seconds) in zip(keys, results, strict=True):
-            courses[name, policy] = course
-            scores[name, policy] = result = score(course, courses[name, BASELINE], [])
-            rows.append(_row(name, policy, result, seconds))
+        baselines = dict(zip(SETS, pool.map(_baseline, plain.values()), strict=True))
+        runs = [pool.submit(_run, name, each, plain[name], baselines[name]) for name, each in keys]
+        scores, rows = {}, []
+        for key, run in zip(keys, runs, strict=True):
+            scores[key], seconds = run.result()
+            rows.append(_row(*key, scores[key], seconds))
             print(*rows[-1].values(), sep="; ", file=sys.stderr)
     print_table(rows)
     _draw(scores, plot)
@@ -98,9 +98,19 @@ def _experiment(traces: Path, trace: Trace, agents: int, seed: int) -> Experimen
     return replace(experiment, seed=seed)
 
 
-def _timed(experiment: Experiment) -> tuple[Course, float]:
+def _baseline(plain: Experiment) -> Course:
+    return Cluster(by_requests(plain)).run()
+
+
+def _run(name: str, policy: str, plain: Experiment, baseline: Course) -> tuple[Score, float]:
+    if SETS[name].tight and policy.startswith("fixed"):
+        # These evict and launch again a large part of their tasks in every step, for hours.
+        tasks = UsageSet(plain.tasks.requests, plain.tasks.used[: 2 * STEPS_A_DAY])
+        plain = replace(plain, agents=2, tasks=tasks)
+        baseline = _baseline(plain)
     before = time.process_time()
-    return Cluster(experiment).run(), time.process_time() - before
+    course = Cluster(POLICIES[policy](plain)).run()
+    return score(course, baseline, []), time.process_time() - before
 
 
 def _row(name: str, policy: str, result: Score, seconds: float) -> dict[str, object]:
