@@ -116,7 +116,7 @@ def test_a_held_back_job_says_why(site, client, tmp_path):
             (row["RUNNING"], row["FINISHED"], row["NOTE"]) for row in rows(site, "jobs")[:2]
         ] == [
             ("0", "0/1", why),
-            ("2", "0/3", "it runs 2 tasks, and max_running is 2"),
+            ("2", "0/3", "max_running is 2, and that many of its tasks run"),
         ]
         (tmp_path / "go").touch()
         assert run.exit_code() == 1

@@ -136,10 +136,10 @@ def test_a_job_is_in_doubt_only_if_the_master_took_it(scripted):
         with pytest.raises(Unreachable, match=r"^the disk is full$"):
             client.submit(["true"])
         client.cluster()
-        master.refusals, master.submits = [("other", "the commit failed", "")], 0
+        master.refusals, master.submits = [("other", "the commit failed", "")] * 2, 0
         with pytest.raises(Unreachable, match="commit failed\nThe job may have been queued"):
             client.submit(["true"])
-        assert master.submits == 1
+        assert master.submits == 2  # Its key makes one repeat safe.
 
 
 def test_a_submit_that_never_left_goes_to_the_next_leader(scripted):

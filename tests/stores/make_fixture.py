@@ -9,6 +9,8 @@ from offerd.core import effects, events
 from offerd.core.command import Command
 from offerd.core.status import TaskState
 from offerd.master.access.records import AuditEntry, Kind, Principal, hash_secret
+from offerd.master.accounts import Account
+from offerd.master.bundles import Piece
 from offerd.master.stores import backup, codec
 from tests.core.harness import Harness, rules
 
@@ -33,6 +35,8 @@ def live_a_little():
     yield codec.Header(epoch=3)
     yield Principal("ada", Kind.USER, hash_secret("ada's token"), ("lab",), "ada")
     yield AuditEntry(1, 1000, "admin", "127.0.0.1", "add user", "ada", "")
+    yield Account(0, "lab", "ada", booked={"cpus": 1.5}, used={"cpus": 0.25}, tasks=2)
+    yield Piece("0" * 64, "ada", offset=0, data=b"\x00\xff", size=2, sent_ms=1000)
 
 
 if __name__ == "__main__":

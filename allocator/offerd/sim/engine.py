@@ -35,8 +35,9 @@ class Observer(Protocol):
 class Simulation:
     def __init__(self, workload: Workload, observers: Sequence[Observer]) -> None:
         self._inherited = dict(head_start.tasks(workload))
-        parties = (*workload.agents, *workload.frameworks) if self._inherited else ()
-        records: list[Record] = [*parties, *self._inherited]
+        records: list[Record] = []
+        if self._inherited:
+            records = [*workload.agents, *workload.frameworks, *self._inherited]
         self.core = Allocator(_for_simulation(workload.settings), Random(0), records=records)
         self.now_ms = 0
         self.end_ms = 0  # `until_ms`, or else the last arrival, start or end so far.

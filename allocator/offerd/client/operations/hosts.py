@@ -59,7 +59,7 @@ class HostCalls(Caller):
 
     def usage(self, since: Span = "30d") -> views.UsageReport:
         """Add up resource-hours by role and user. Memory is in MiB-hours."""
-        request = pb.GetUsageRequest(since_seconds=_seconds(since))
+        request = pb.GetUsageRequest(since_seconds=_seconds(since) or 0)
         reply = self._ask(lambda stub, **how: stub.GetUsage(request, **how))
         return views.UsageReport(reply.since_at, tuple(map(views.UsageRow.decode, reply.rows)))
 

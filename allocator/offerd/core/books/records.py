@@ -80,7 +80,7 @@ class Request:
     launched: int = 0
     offered: Annotated[int, Field(exclude=True)] = 0
     waiting_since_ms: Annotated[int, Field(exclude=True)] = 0  # Since its last offer, if any.
-    rebalanced_ms: Annotated[int, Field(exclude=True)] = 0
+    rebalanced_ms: Annotated[int, Field(exclude=True)] = 0  # When the last evictions for it end.
 
     @property
     def id(self) -> str:

@@ -53,7 +53,7 @@ def why_held_back(state: State, job: Job) -> str:
     if job.service:
         left_ms = -(-(job.service.paused_until_ms - state.now_ms) // 1000) * 1000
         return f"its replicas keep ending, so the next starts in {format_duration(left_ms)}"
-    return f"it runs {job.live} tasks, and max_running is {job.max_running}"
+    return f"max_running is {job.max_running}, and that many of its tasks run"
 
 
 def cancel_unplaced(job: Job, status: Status) -> None:

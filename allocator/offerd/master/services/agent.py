@@ -17,7 +17,6 @@ from offerd.master.reports import decode_load
 from offerd.master.services.guard import Call, Service, rpc
 from offerd.master.shell import Shell
 from offerd.master.streams import Stream
-from offerd.rpc import BATCH_BYTES
 from offerd.v1 import agent_pb2, agent_pb2_grpc
 from offerd.version import VERSION
 
@@ -68,9 +67,8 @@ class AgentService(Service, agent_pb2_grpc.AgentServiceServicer):
 
     @rpc
     async def GetBundle(self, request: agent_pb2.GetBundleRequest, call: Call) -> None:
-        data = call.shell.bundles.get(request.bundle, request.principal).data
-        for start in range(0, len(data), BATCH_BYTES):
-            await call.write(agent_pb2.GetBundleResponse(data=data[start : start + BATCH_BYTES]))
+        for data in call.shell.bundles.get(request.bundle, request.principal):
+            await call.write(agent_pb2.GetBundleResponse(data=data))
 
     def _check_not_a_copy(self, shell: Shell, holder: AgentInfo, info: AgentInfo) -> None:
         """A rebooted host looks like a copy, but its old stream soon times out."""

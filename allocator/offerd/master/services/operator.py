@@ -11,6 +11,7 @@ from offerd.master.lookup import (
 from offerd.master.services.following import FollowingCalls
 from offerd.master.services.guard import Call, Service, rpc
 from offerd.master.services.hosts import HostCalls
+from offerd.master.services.naming import as_id
 from offerd.master.services.paging import pages
 from offerd.master.services.submission import SubmissionCalls
 from offerd.master.views import explanation, parties, relations, roles, snapshot
@@ -57,7 +58,7 @@ class OperatorService(
         await call.shell.catch_up()
         state = call.shell.state
         if request.id:
-            return explanation.explain_subject(state, find(state, request.id))
+            return explanation.explain_subject(state, find(state, as_id(call, request.id)))
         request.role = request.role or permitted_role(call.principal, "")
         request.user = user_name(call.principal, request.user)
         return explanation.explain_hypothetical(state, request)

@@ -1,9 +1,12 @@
 """The calls that make and change jobs."""
 
+import asyncio
 import logging
+from hashlib import sha256
 from pathlib import PurePosixPath
 
 from offerd import wire
+from offerd.bundle import MAX_PACKED_BYTES
 from offerd.core import events
 from offerd.core.books.parties import Framework
 from offerd.core.books.records import Job, Service, Task
@@ -13,7 +16,6 @@ from offerd.core.names import MAX_NAME_LENGTH
 from offerd.core.runner.roster import runner_id
 from offerd.errors import Conflict, Invalid, NotFound
 from offerd.master.access.rules import check_owner, owns, permitted_role, user_name
-from offerd.master.bundles import MAX_BUNDLE_BYTES
 from offerd.master.clock import now_ms
 from offerd.master.lookup import (
     Subject,
@@ -58,10 +60,11 @@ class SubmissionCalls:
         data = bytearray()
         while isinstance(piece := await call.context.read(), api.PutBundleRequest):
             data += piece.data
-            if len(data) > MAX_BUNDLE_BYTES:
-                raise Invalid(f"a job ships at most {MAX_BUNDLE_BYTES >> 20} MiB, compressed")
-        shell = call.shell
-        digest = shell.bundles.put(shell.state, bytes(data), call.principal.id, now_ms())
+            if len(data) > MAX_PACKED_BYTES:
+                raise Invalid(f"a job ships at most {MAX_PACKED_BYTES >> 20} MiB, compressed")
+        shell, digest = call.shell, (await asyncio.to_thread(sha256, data)).hexdigest()
+        for _ in shell.bundles.put(shell.state, digest, bytes(data), call.principal.id, now_ms()):
+            await shell.committed()
         return api.PutBundleResponse(bundle=digest)
 
     @rpc

@@ -10,7 +10,7 @@ from offerd.core.books import records
 from offerd.errors import Invalid
 from offerd.master.access.records import AuditEntry, Principal
 from offerd.master.accounts import Account
-from offerd.master.bundles import Bundle
+from offerd.master.bundles import Piece
 
 FORMAT_VERSION = 1
 
@@ -23,14 +23,14 @@ class Header:
     cluster_id: str = ""  # Chosen by the first leader.
 
 
-Stored = records.Record | Principal | AuditEntry | Account | Bundle | Header
+Stored = records.Record | Principal | AuditEntry | Account | Piece | Header
 
 _KINDS: dict[type[Stored], str] = {
     Header: "cluster",
     Principal: "principal",
     AuditEntry: "audit",
     Account: "account",
-    Bundle: "bundle",
+    Piece: "bundle",
     records.AgentInfo: "agent",
     records.Drain: "drain",
     records.RoleChange: "role",
