@@ -10,6 +10,7 @@ from google.protobuf.message import Message
 from offerd.core.command import DEFAULT_GRACE_SECONDS, DEFAULT_KILL_SIGNAL, Command
 from offerd.core.constraints import parse_constraints
 from offerd.core.durations import parse_duration
+from offerd.core.executor_limits import MAX_STATUS_CHARACTERS
 from offerd.core.names import DEFAULT_ROLE
 from offerd.core.resources import MILLI, Entry, Ranges, Resources, to_milli
 from offerd.core.rules import Profile, Rules
@@ -120,6 +121,7 @@ def encode_status(status: Status) -> task_pb2.TaskStatus:
         exit_code=status.exit_code,
         reason=status.reason,
         message=status.message,
+        details=status.details,
     )
 
 
@@ -127,7 +129,9 @@ def decode_status(message: task_pb2.TaskStatus) -> Status:
     if message.state not in _STATES:
         raise Invalid(f"{message.state} is not a known task state")
     exit_code = message.exit_code if message.HasField("exit_code") else None
-    return Status(_STATES[message.state], exit_code, message.reason[:200], message.message[:4000])
+    details = message.details if len(message.details) <= MAX_STATUS_CHARACTERS else ""
+    cause = message.reason[:200], message.message[:4000]
+    return Status(_STATES[message.state], exit_code, *cause, details)
 
 
 def encode_usage(usage: Usage | None) -> task_pb2.Usage | None:

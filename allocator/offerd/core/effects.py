@@ -88,6 +88,25 @@ class Confirm:
     launch_id: str
 
 
+@dataclass(frozen=True, slots=True)
+class TellExecutor:
+    executor: Task
+    data: bytes
+
+
+@dataclass(frozen=True, slots=True)
+class TellFramework:
+    executor: Task
+    data: bytes
+
+
+@dataclass(frozen=True, slots=True)
+class ExecutorEnded:
+    """For its framework, once. Its status has the exit code, if there is one."""
+
+    executor: Task
+
+
 Effect = (
     Save
     | Forget
@@ -100,4 +119,7 @@ Effect = (
     | Launch
     | Kill
     | Confirm
+    | TellExecutor
+    | TellFramework
+    | ExecutorEnded
 )

@@ -109,11 +109,23 @@ class RequestSet:
 
 
 @dataclass(frozen=True, slots=True)
+class ExecutorSpec:
+    """It starts with the first task that names it, once for each agent and framework."""
+
+    id: str
+    command: Command  # Its grace period is the one for a shutdown.
+    resources: Resources = EMPTY  # On top of its tasks'.
+    details: str = "{}"  # JSON for its SUBSCRIBED: executor_info, framework_info and agent_info.
+
+
+@dataclass(frozen=True, slots=True)
 class TaskSpec:
     name: str
-    command: Command
+    command: Command  # With an executor, only its grace period counts.
     resources: Resources = EMPTY  # Empty: the shape of the request that the offer answers.
     time_limit_ms: int | None = None  # None: the request's, or the role's.
+    executor: ExecutorSpec | None = None
+    details: str = ""  # With an executor: the task as JSON, for its LAUNCH.
 
 
 @dataclass(frozen=True, slots=True)
@@ -147,6 +159,30 @@ class Acknowledged:
 class Reconciled:
     framework_id: str
     task_names: Sequence[str] = ()  # Empty: all that are live or unacknowledged.
+
+
+@dataclass(frozen=True, slots=True)
+class ExecutorMessaged:
+    """A framework's message. It is dropped if there is no such executor."""
+
+    framework_id: str
+    agent_id: str
+    executor_id: str
+    data: bytes
+
+
+@dataclass(frozen=True, slots=True)
+class ExecutorSpoke:
+    agent_id: str
+    launch_id: str
+    data: bytes
+
+
+@dataclass(frozen=True, slots=True)
+class ShutdownAsked:
+    framework_id: str
+    agent_id: str
+    executor_id: str
 
 
 @dataclass(frozen=True, slots=True)
@@ -209,6 +245,9 @@ Event = (
     | KillAsked
     | Acknowledged
     | Reconciled
+    | ExecutorMessaged
+    | ExecutorSpoke
+    | ShutdownAsked
     | JobSubmitted
     | JobKilled
     | JobScaled

@@ -51,6 +51,7 @@ class Reason(StrEnum):
     LEASE_EXPIRED = "lease_expired"
     AGENT_LOST = "agent_lost"
     LAUNCHER_LOST = "launcher_lost"
+    EXECUTOR_ENDED = "executor_ended"
     UNKNOWN_TASK = "unknown_task"
 
 
@@ -60,6 +61,7 @@ class Status:
     exit_code: int | None = None
     reason: str = ""
     message: str = ""
+    details: str = ""  # The whole status as JSON, where a custom executor gave it.
 
 
 @dataclass(frozen=True, slots=True)

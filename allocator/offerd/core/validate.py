@@ -90,6 +90,7 @@ def _validate_framework(state: State, framework: Framework) -> None:
 def _validate_seat(state: State, seat: Seat) -> None:
     framework = seat.framework
     tasks = [task for task in framework.tasks.values() if not task.status.state.terminal]
+    tasks += framework.executors.values()
     held = [task.resources for task in tasks if framework.seat_of(task) is seat]
     held += [offer.resources for offer in framework.offers.values() if offer.seat is seat]
     assert seat.node.held == _sum(held), f"the sorter is wrong about {seat}"
@@ -117,7 +118,9 @@ def _validate_tasks(state: State) -> None:
     for task in state.tasks.values():
         framework = state.frameworks.get(task.framework_id)
         assert task.acknowledged == (task.id in state.past_tasks)
-        if framework and not task.acknowledged:
+        if framework and task.is_executor and not task.acknowledged:
+            assert framework.executors[task.agent_id, task.executor_id] is task
+        elif framework and not task.acknowledged:
             assert framework.tasks[task.name] is task
     for job in state.jobs.values():
         own = state.job_tasks[job.id].values()

@@ -38,6 +38,9 @@ class Delivery:
             case effects.Kill(agent_id, launch_id, grace_ms):
                 kills = self._agents.draft(agent_id).kills
                 kills.add(launch_id=launch_id, most_grace_seconds=grace_ms and grace_ms / 1000)
+            case effects.TellExecutor(executor, data):
+                draft = self._agents.draft(executor.agent_id, len(data))
+                draft.executor_messages.add(launch_id=executor.id, data=data)
             case effects.Rescind(framework_id, offer_id, reason):
                 rescind = framework_pb2.Rescind(offer_id=offer_id, reason=reason)
                 self._frameworks.draft(framework_id).events.add(rescind=rescind)
@@ -71,7 +74,7 @@ class Delivery:
             self._last_command = effect.command, encoded, encoded.ByteSize()
         _, command, size = self._last_command
         task = effect.task
-        launch = self._agents.draft(task.agent_id, size).launches.add(
+        launch = self._agents.draft(task.agent_id, size + len(task.details)).launches.add(
             launch_id=task.id,
             epoch=state.epoch,
             bundle=state.jobs[task.job_id].bundle if task.job_id in state.jobs else "",
@@ -82,6 +85,11 @@ class Delivery:
             unix_user=self._registry.unix_user_of(task.principal),
         )
         launch.command.env.update(effect.env)
+        if task.executor_id:
+            execution = launch.execution
+            execution.framework_id, execution.executor_id = task.framework_id, task.executor_id
+            execution.executor_launch_id = task.executor_launch_id
+            execution.task_id, execution.details = task.name, task.details
 
     def _update(self, effect: effects.SendUpdate) -> None:
         draft = self._frameworks.draft(effect.framework_id, len(effect.status.message))

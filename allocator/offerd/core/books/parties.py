@@ -83,6 +83,7 @@ class Framework:
     requests: dict[str, Request] = field(default_factory=dict)
     offers: dict[str, Offer] = field(default_factory=dict)
     tasks: dict[str, Task] = field(default_factory=dict)  # Live or unacknowledged, by name.
+    executors: dict[tuple[str, str], Task] = field(default_factory=dict)  # By agent id and own id.
 
     @property
     def all_seats(self) -> list[Seat]:

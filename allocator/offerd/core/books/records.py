@@ -145,6 +145,13 @@ class Task:
     evicted: bool = False  # The master wants its room back.
     usage: Usage | None = None
     acknowledged: bool = False
+    executor_id: str = ""  # Of a custom executor, and of each of its tasks.
+    executor_launch_id: str = ""  # Of the executor that runs it. It has no process of its own.
+    details: str = ""  # JSON for the executor. Dropped once it runs.
+
+    @property
+    def is_executor(self) -> bool:
+        return bool(self.executor_id) and not self.executor_launch_id
 
     @property
     def attempt(self) -> int:

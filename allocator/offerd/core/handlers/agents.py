@@ -1,5 +1,7 @@
 """Agents register, and report their load."""
 
+from dataclasses import replace
+
 from offerd.core.books.parties import Agent
 from offerd.core.books.records import AgentInfo, Task
 from offerd.core.books.table import own_part
@@ -9,7 +11,7 @@ from offerd.core.events import (
     LoadReported,
 )
 from offerd.core.gate.load import GATED, Measurement
-from offerd.core.handlers import absence, offers, tasks
+from offerd.core.handlers import absence, executors, offers, tasks
 from offerd.core.names import check_name
 from offerd.core.resources import EMPTY
 from offerd.core.state import State
@@ -131,7 +133,9 @@ def report_load(state: State, event: LoadReported) -> None:
         return
     agent.contention, agent.busy_gpus = event.contention, event.busy_gpus
     for name, summary in event.summaries.items():
+        summary = replace(summary, by_task=executors.share_out(agent, name, summary.by_task))
         if history := event.histories.get(name):
+            history = replace(history, by_task=executors.share_out(agent, name, history.by_task))
             state.lender.check_prediction(agent, name, history.latest, state.now_ms)
         state.gate.record(agent, name, Measurement(summary, state.now_ms, history=history))
     review_load(state, agent)

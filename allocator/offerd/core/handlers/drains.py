@@ -26,6 +26,7 @@ def drain(state: State, event: Drained) -> None:
     begin(state, agent, record)
     _tell_holders(state, agent)
     offers.rescind_all(state, agent, "its agent is draining")
+    tasks.stop_idle_executors(state, agent)
     state.emit(Save(record))
 
 

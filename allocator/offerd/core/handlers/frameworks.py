@@ -72,6 +72,7 @@ def _check(event: FrameworkSubscribed, framework: Framework | None) -> None:
     if framework.info.runs_jobs:
         raise Invalid(f"framework {info.id} is a job runner, and cannot be taken over")
     in_use = {each.role for each in framework.tasks.values()}
+    in_use |= {each.role for each in framework.executors.values()}
     in_use |= {each.role for each in framework.requests.values()}
     if dropped := in_use - set(info.roles):
         raise Invalid(f"cannot leave role {min(dropped)!r} with tasks or requests still in it")
@@ -175,7 +176,7 @@ def tear_down(state: State, event: TornDown) -> None:
     """Its tasks stay on their agents' books until they have really ended."""
     framework = state.framework(event.framework_id)
     _void_offers(state, framework)
-    for task in framework.tasks.values():
+    for task in (*framework.executors.values(), *framework.tasks.values()):
         if task.status.state.terminal:
             tasks.retire(state, task)
         else:
@@ -184,6 +185,7 @@ def tear_down(state: State, event: TornDown) -> None:
         state.emit(Forget(request))
     framework.connected = False
     framework.tasks.clear()  # The tracker may remember the framework for a while.
+    framework.executors.clear()
     for seat in framework.all_seats:
         _remove_seat(state, seat)
     state.absent_frameworks.cancel(framework)

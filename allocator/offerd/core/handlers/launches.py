@@ -6,8 +6,8 @@ from itertools import islice
 from offerd.core.books.parties import Framework, Offer
 from offerd.core.books.records import Task
 from offerd.core.effects import Save
-from offerd.core.events import Accepted, Declined, TaskSpec
-from offerd.core.handlers import offers, tasks
+from offerd.core.events import Accepted, Declined, ExecutorSpec, TaskSpec
+from offerd.core.handlers import executors, offers, tasks
 from offerd.core.names import check_name
 from offerd.core.resources import EMPTY, Resources, take
 from offerd.core.rules import NO_RULES
@@ -30,16 +30,21 @@ def book_tasks(state: State, event: Accepted) -> list[Task]:
         offers.decline(state, Declined(event.framework_id, event.offer_ids, event.refuse_ms))
         return []
     _check_specs(state, framework, held[0].seat.role, event.tasks)
-    parts = [(each, specs, _cut(each, specs)) for each, specs in _by_agent(held, event.tasks)]
+    parts = []
+    for each, named in _by_agent(held, event.tasks):
+        specs = executors.with_new_executors(each[0], named)
+        parts.append((each, specs, _cut(each, specs)))
     booked = []
     for each, specs, cuts in parts:
         _use_offers(state, each, cuts, event.refuse_ms)
-        booked += [_new_task(state, each[0], *pair) for pair in zip(specs, cuts, strict=True)]
+        booked += [_new_launch(state, each[0], *pair) for pair in zip(specs, cuts, strict=True)]
     if held[0].request and not framework.info.runs_jobs:  # A runner's follow from its jobs.
         state.emit(Save(held[0].request))
     for rank, task in enumerate(booked):
         if held[0].gang:
             task.gang_id, task.rank = booked[0].id, rank
+        if task.executor_launch_id:
+            executors.extend_time_limit(state, task)
         tasks.enter(state, task)
         state.emit(Save(task))
     return booked
@@ -103,8 +108,8 @@ def _check_specs(state: State, framework: Framework, role: str, specs: Sequence[
         state.quota.roles.check_time_limit(role, spec.time_limit_ms)
 
 
-def _cut(held: Sequence[Offer], specs: Sequence[TaskSpec]) -> list[Resources]:
-    """Return each task's resources."""
+def _cut(held: Sequence[Offer], specs: Sequence[TaskSpec | ExecutorSpec]) -> list[Resources]:
+    """Return the resources of each."""
     request = held[0].request
     if request and len(specs) > (room := sum(offer.task_count for offer in held)):
         raise Invalid(f"{len(specs)} tasks are beyond the offer, which is for {room}")
@@ -112,12 +117,13 @@ def _cut(held: Sequence[Offer], specs: Sequence[TaskSpec]) -> list[Resources]:
     cuts = []
     for spec in specs:
         shape = spec.resources or (request.shape if request else EMPTY)
-        if not shape.scalars:
-            raise Invalid(f"task {spec.name!r} must ask for some amount, such as 'cpus:0.5'")
+        what = f"task {spec.name!r}" if isinstance(spec, TaskSpec) else f"executor {spec.id!r}"
+        if not shape.scalars and isinstance(spec, TaskSpec):
+            raise Invalid(f"{what} must ask for some amount, such as 'cpus:0.5'")
         cut = take(left, shape)
         if cut is None:
             raise Invalid(
-                f"task {spec.name!r} is beyond its offer: it needs {shape}, "
+                f"{what} is beyond its offer: it needs {shape}, "
                 f"and the offer has {left or 'nothing'} left"
             )
         cuts.append(cut)
@@ -125,10 +131,20 @@ def _cut(held: Sequence[Offer], specs: Sequence[TaskSpec]) -> list[Resources]:
     return cuts
 
 
+def _new_launch(state: State, offer: Offer, spec: TaskSpec | ExecutorSpec, cut: Resources) -> Task:
+    if isinstance(spec, TaskSpec):
+        return _new_task(state, offer, spec, cut)
+    executor = _new_task(state, offer, TaskSpec(spec.id, spec.command, details=spec.details), cut)
+    executor.executor_id = spec.id
+    offer.seat.framework.executors[executor.agent_id, spec.id] = executor
+    return executor
+
+
 def _new_task(state: State, offer: Offer, spec: TaskSpec, resources: Resources) -> Task:
     framework, agent = offer.seat.framework, offer.agent
     limit_ms = _time_limit_ms(state, offer, spec)
     state.used.record(framework, agent, resources.quantities, state.now_ms)
+    executor = spec.executor and framework.executors[agent.info.id, spec.executor.id]
     return Task(
         id=state.new_id(LAUNCH_ID_DIGITS, state.tasks),
         name=spec.name,
@@ -149,6 +165,9 @@ def _new_task(state: State, offer: Offer, spec: TaskSpec, resources: Resources) 
         pools=tuple(pool.name for name, pool in agent.pools.items() if name in resources.scalars),
         request=offer.request.name if offer.request else "",
         deadline_ms=None if limit_ms is None else state.now_ms + limit_ms,
+        executor_id=executor.executor_id if executor else "",
+        executor_launch_id=executor.id if executor else "",
+        details=spec.details,
     )
 
 

@@ -49,11 +49,12 @@ def restore(state: State, records: Sequence[Record]) -> None:
             state.jobs_due.set(job, state.now_ms)
 
 
-def _precedence(record: Record) -> tuple[int, int]:
+def _precedence(record: Record) -> tuple[int, ...]:
     if isinstance(record, Job):
         return _ORDER.index(Job), record.ended_ms or record.submitted_ms
     if isinstance(record, Task):
-        return _ORDER.index(Task), record.ended_ms or record.launched_ms
+        # Repeated launches go in this order, and an executor's must come before its tasks'.
+        return _ORDER.index(Task), record.ended_ms or record.launched_ms, not record.is_executor
     return _ORDER.index(type(record)), 0
 
 

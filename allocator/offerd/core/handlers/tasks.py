@@ -7,7 +7,16 @@ from offerd.core.books.parties import Agent
 from offerd.core.books.records import Task
 from offerd.core.books.refusals import end_outgrown_waits
 from offerd.core.durations import format_duration
-from offerd.core.effects import Confirm, Ended, Forget, Kill, Launch, Save, SendUpdate
+from offerd.core.effects import (
+    Confirm,
+    Ended,
+    ExecutorEnded,
+    Forget,
+    Kill,
+    Launch,
+    Save,
+    SendUpdate,
+)
 from offerd.core.events import Acknowledged, KillAsked, LaunchUpdated, Reconciled
 from offerd.core.handlers import offers
 from offerd.core.handlers.environment import task_environment
@@ -28,7 +37,10 @@ def enter(state: State, task: Task) -> None:
     else:
         state.agents.count_use(agent, task.resources, +1)
     state.task_counts[task.status.state] += 1
-    if framework := state.frameworks.get(task.framework_id):
+    framework = state.frameworks.get(task.framework_id)
+    if framework and task.is_executor:
+        framework.executors[task.agent_id, task.executor_id] = task
+    elif framework:
         framework.tasks[task.name] = task
     if task.deadline_ms is not None and not task.kill_requested:
         state.time_limits.set(task, task.deadline_ms)
@@ -55,7 +67,8 @@ def _must_wait(state: State, agent: Agent, task: Task) -> bool:
     for victim in shortage.victims(leaving):
         evict(state, victim, "a firm task needs the room")
     offers.rescind_unsafe_loans(state, agent, "a firm task needs the room")
-    return agent.evicting > 0 and shortage.remains_without(())
+    follows = agent.tasks.get(task.executor_launch_id) in agent.deferred
+    return agent.evicting > 0 and (follows or shortage.remains_without(()))
 
 
 def evict(state: State, task: Task, why: str) -> None:
@@ -83,20 +96,25 @@ def update(state: State, event: LaunchUpdated) -> None:
 
 
 def advance(state: State, task: Task, status: Status) -> None:
-    if status.state not in TRANSITIONS[task.status.state]:
+    has_news = status.state is task.status.state is TaskState.RUNNING and status.details
+    if status.state not in TRANSITIONS[task.status.state] and (
+        not has_news or status == task.status
+    ):
         return
     if status.state is TaskState.KILLED and task.kill_cause and status.reason != Reason.EVICTED:
-        status = replace(task.kill_cause, exit_code=status.exit_code)
+        status = replace(task.kill_cause, exit_code=status.exit_code, details=status.details)
     state.task_counts[task.status.state] -= 1
     state.task_counts[status.state] += 1
     task.status = status
     if status.state is TaskState.RUNNING and task.started_ms is None:
         task.started_ms = state.now_ms
     if status.state is not TaskState.UNREACHABLE:
-        task.command = None  # The launch will never be repeated.
+        # The launch will never be repeated. Later tasks must name a live executor's own command.
+        is_compared = task.is_executor and not status.state.terminal
+        task.command, task.details = task.command if is_compared else None, ""
     state.emit(Save(task))
     framework = state.frameworks.get(task.framework_id)
-    if framework and not framework.info.runs_jobs:
+    if framework and not framework.info.runs_jobs and not task.is_executor:
         state.emit(SendUpdate(task.framework_id, task.name, status, task))
     if not status.state.terminal:
         notify_service(state, task)
@@ -112,6 +130,22 @@ def advance(state: State, task: Task, status: Status) -> None:
     seat.sorter.release(seat.node, task.resources.quantities)
     if framework.info.runs_jobs and together:
         state.runner_inbox.append(together)
+    if task.is_executor:
+        del framework.executors[task.agent_id, task.executor_id]
+        state.emit(ExecutorEnded(task))
+        retire(state, task)
+    elif task.executor_id:
+        stop_idle_executors(state, state.agents.by_id[task.agent_id])
+
+
+def stop_idle_executors(state: State, agent: Agent) -> None:
+    """They would keep a drain from ever ending."""
+    if agent.drain:
+        busy = {task.executor_launch_id for task in agent.tasks.values()}
+        cause = Status(TaskState.KILLED, None, Reason.DRAINED, "its agent is draining")
+        for task in agent.tasks.values():
+            if task.is_executor and task.id not in busy:
+                kill(state, task, cause)
 
 
 def notify_service(state: State, task: Task) -> None:

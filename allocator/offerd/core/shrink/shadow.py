@@ -65,7 +65,7 @@ class Shadow:
         table.set_connected(agent, original.connected, original.strays)
         table.set_drain(agent, original.drain)
         state.quota.notice_agent(agent.info)
-        agent.tasks = {task.id: task for task in original.firm_tasks}
+        agent.tasks = {task.id: task for task in original.firm_tasks if task.resources}
         agent.load, agent.busy_gpus = dict(original.load), original.busy_gpus
         state.gate.review(agent)
         self._book_tasks(agent)

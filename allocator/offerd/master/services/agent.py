@@ -153,6 +153,8 @@ def _receive(
     if message.renew_lease:
         shell.agents.draft(agent_id).heard_clock_ms = message.clock_ms
         shell.flush_soon()
+    for said in message.executor_messages:  # Before the update that tells of its executor's end.
+        shell.apply(events.ExecutorSpoke(agent_id, said.launch_id, said.data))
     for update in message.updates:
         status, usage = wire.decode_status(update.status), wire.decode_usage(update.usage)
         event = events.LaunchUpdated(agent_id, update.launch_id, status, usage)

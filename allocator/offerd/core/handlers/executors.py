@@ -1,0 +1,116 @@
+"""Custom executors: launches of their own, which run a framework's tasks in place of the agent.
+
+The agent ends an executor's tasks with it, since only the agent knows which had ended before.
+"""
+
+from collections.abc import Mapping, Sequence
+
+from offerd.core.books.parties import Agent, Offer
+from offerd.core.books.records import Task
+from offerd.core.effects import Save, TellExecutor, TellFramework
+from offerd.core.events import (
+    ExecutorMessaged,
+    ExecutorSpec,
+    ExecutorSpoke,
+    ShutdownAsked,
+    TaskSpec,
+)
+from offerd.core.executor_limits import MAX_DETAILS_CHARACTERS, MAX_MESSAGE_BYTES
+from offerd.core.handlers import tasks
+from offerd.core.names import check_name
+from offerd.core.state import State
+from offerd.errors import Invalid
+
+
+def with_new_executors(offer: Offer, specs: Sequence[TaskSpec]) -> list[TaskSpec | ExecutorSpec]:
+    """What to cut from the offer: each task, behind its executor if that has yet to start."""
+    running, new = offer.seat.framework.executors, dict[str, ExecutorSpec]()
+    parts: list[TaskSpec | ExecutorSpec] = []
+    for spec in specs:
+        if wanted := spec.executor:
+            _check(offer, spec, wanted)
+            if known := running.get((offer.agent.info.id, wanted.id)):
+                _check_same(known, wanted)
+                if known.role != offer.seat.role:
+                    raise Invalid(f"executor {wanted.id!r} runs in another role, {known.role!r}")
+            elif wanted.id in new:
+                _check_same(new[wanted.id], wanted)
+            else:
+                parts.append(new.setdefault(wanted.id, wanted))
+        parts.append(spec)
+    return parts
+
+
+def _check(offer: Offer, spec: TaskSpec, executor: ExecutorSpec) -> None:
+    check_name("executor id", executor.id)
+    if offer.seat.borrows or offer.request:
+        kind = "a revocable offer" if offer.seat.borrows else "an offer for a request"
+        raise Invalid(f"a custom executor cannot run on {kind}")
+    if executor.command.at_most_once:
+        raise Invalid("a custom executor cannot be at-most-once")
+    if "gpus" in spec.resources.counts:
+        raise Invalid(
+            f"task {spec.name!r} asks for GPUs, which a running executor cannot be given; "
+            "put them in the executor's own resources"
+        )
+    if (size := max(len(spec.details), len(executor.details))) > MAX_DETAILS_CHARACTERS:
+        raise Invalid(
+            f"task {spec.name!r} or its executor has {size} characters of data; "
+            f"the limit is {MAX_DETAILS_CHARACTERS}"
+        )
+
+
+def _check_same(first: Task | ExecutorSpec, wanted: ExecutorSpec) -> None:
+    if (first.command, first.resources.counts) != (wanted.command, wanted.resources.counts):
+        raise Invalid(f"executor {wanted.id!r} exists with another command or other resources")
+
+
+def extend_time_limit(state: State, task: Task) -> None:
+    """An executor may run for as long as any of its tasks may."""
+    executor = state.tasks[task.executor_launch_id]
+    if executor.deadline_ms is None or executor.kill_requested:
+        return
+    state.time_limits.cancel(executor)
+    executor.deadline_ms = task.deadline_ms and max(task.deadline_ms, executor.deadline_ms)
+    if executor.deadline_ms:
+        state.time_limits.set(executor, executor.deadline_ms)
+    state.emit(Save(executor))
+
+
+def pass_to_executor(state: State, event: ExecutorMessaged) -> None:
+    if (size := len(event.data)) > MAX_MESSAGE_BYTES:
+        raise Invalid(f"the message has {size} bytes; the limit is {MAX_MESSAGE_BYTES}")
+    running = state.framework(event.framework_id).executors
+    if executor := running.get((event.agent_id, event.executor_id)):
+        state.emit(TellExecutor(executor, event.data))
+
+
+def pass_to_framework(state: State, event: ExecutorSpoke) -> None:
+    agent = state.agents.by_id.get(event.agent_id)
+    executor = agent.tasks.get(event.launch_id) if agent else None
+    if executor and executor.is_executor and executor.framework_id in state.frameworks:
+        state.emit(TellFramework(executor, event.data))
+
+
+def shut_down(state: State, event: ShutdownAsked) -> None:
+    running = state.framework(event.framework_id).executors
+    if executor := running.get((event.agent_id, event.executor_id)):
+        tasks.kill(state, executor)
+
+
+def share_out(agent: Agent, name: str, by_launch: Mapping[str, float]) -> Mapping[str, float]:
+    """Split each executor's measured use among it and its tasks, as they booked.
+
+    Otherwise the executor would seem far beyond its request, and its tasks not yet measured.
+    """
+    crews: dict[str, list[Task]] = {}
+    for task in agent.tasks.values():
+        host = task.executor_launch_id
+        if host in by_launch and host in agent.tasks and task.started_ms is not None:
+            crews.setdefault(host, [agent.tasks[host]]).append(task)
+    shares = {}
+    for host, crew in crews.items():
+        booked = {task.id: task.resources.quantities.get(name, 0) for task in crew}
+        if total := sum(booked.values()):
+            shares |= {key: by_launch[host] * milli / total for key, milli in booked.items()}
+    return {**by_launch, **shares} if shares else by_launch
