@@ -32,6 +32,7 @@ class Connection:
     http: str = ""
     tls: bool = False
     ca: str = field(default="", repr=False)  # PEM. Empty: the authorities that gRPC trusts.
+    mesos: str = ""  # HOST:PORT, where the master serves the Mesos API.
 
     @staticmethod
     def find(path: str | os.PathLike[str] | None = None) -> Connection:
@@ -66,8 +67,10 @@ class Connection:
                 and token.isprintable()
             ):
                 addresses = tuple(master.strip() for master in masters)
-                http = str(document.get("http", ""))
-                return Connection(addresses, token.strip(), http, *_encryption(document, path))
+                http, mesos = (str(document.get(key, "")) for key in ("http", "mesos"))
+                return Connection(
+                    addresses, token.strip(), http, *_encryption(document, path), mesos
+                )
         raise Invalid(f'{path} needs masters = ["HOST:PORT"] and token = "..." in plain ASCII')
 
     def write(self, path: Path) -> None:

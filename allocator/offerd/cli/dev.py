@@ -16,6 +16,8 @@ from offerd.cli.master import (
     InsecureFlag,
     KeyFlag,
     ListenFlag,
+    MesosAnonymousFlag,
+    MesosListenFlag,
     settings_from,
 )
 from offerd.cli.options import LogLevel, LogLevelFlag
@@ -42,6 +44,8 @@ def dev(
     gate: GateFlag = None,
     advertise: AdvertiseFlag = None,
     etcd: EtcdFlag = "",
+    mesos_listen: MesosListenFlag = None,
+    mesos_anonymous: MesosAnonymousFlag = None,
     tls_cert: CertFlag = None,
     tls_key: KeyFlag = None,
     tls_ca: CaFlag = None,

@@ -43,6 +43,13 @@ InsecureFlag = Annotated[
 EtcdFlag = Annotated[
     str, typer.Option(metavar="URL[,URL]", help="Keep the state in etcd, and stand for election.")
 ]
+MesosListenFlag = Annotated[
+    str | None, typer.Option(metavar="ADDR", help="Serve the Mesos API, such as on 127.0.0.1:5050.")
+]
+MesosAnonymousFlag = Annotated[
+    str | None,
+    typer.Option(metavar="ROLE", help="Admit Mesos clients with no token, in this role."),
+]
 
 
 def _pem_flag(what: str) -> Any:
@@ -64,6 +71,7 @@ def settings_from(flags: Mapping[str, Any]) -> "MasterConfig":
 
     given = {name: flags[name] for name in ("listen", "http", "advertise", "insecure")}
     given |= {f"tls.{name}": flags[f"tls_{name}"] for name in ("cert", "key", "ca")}
+    given |= {f"mesos.{name}": flags[f"mesos_{name}"] for name in ("listen", "anonymous")}
     given |= {"gate.mode": flags["gate"], "etcd.endpoints": endpoints(flags["etcd"])}
     return load_config(flags["config"] and Path(flags["config"]), given)
 
@@ -80,6 +88,8 @@ def master(
     gate: GateFlag = None,
     advertise: AdvertiseFlag = None,
     etcd: EtcdFlag = "",
+    mesos_listen: MesosListenFlag = None,
+    mesos_anonymous: MesosAnonymousFlag = None,
     tls_cert: CertFlag = None,
     tls_key: KeyFlag = None,
     tls_ca: CaFlag = None,

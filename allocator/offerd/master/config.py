@@ -8,6 +8,7 @@ from typing import Annotated, Self
 from pydantic import AfterValidator, Field, model_validator
 
 from offerd.core.fields import Duration, Model, Period
+from offerd.core.names import check_role
 from offerd.core.policy.roles import check_roles
 from offerd.core.settings import Settings
 from offerd.errors import Invalid
@@ -33,6 +34,11 @@ def _etcd_url(text: str) -> str:
 class MetricsSettings(Model):
     max_agents: int = Field(default=1000, ge=0)  # A larger cluster has no per-agent series.
     token: bool = False  # Whether /metrics wants one.
+
+
+class MesosSettings(Model):
+    listen: str = ""  # Empty: no Mesos API.
+    anonymous: Annotated[str, AfterValidator(check_role)] | None = None  # For those with no token.
 
 
 class TlsSettings(Model):
@@ -78,6 +84,7 @@ class MasterConfig(Settings):
     heartbeat_ms: Period = Field(default=5000, alias="heartbeat")
     report_ms: Period = Field(default=5000, alias="report")
     metrics: MetricsSettings = MetricsSettings()
+    mesos: MesosSettings = MesosSettings()
     tls: TlsSettings = TlsSettings()
     etcd: EtcdSettings = EtcdSettings()
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from offerd.connection import Connection
 from offerd.daemon import tune_garbage_collector
-from offerd.errors import OfferdError, Unreachable
+from offerd.errors import Invalid, OfferdError, Unreachable
 from offerd.master.access.tls import load_tls
 from offerd.master.addresses import advertised, bound_address, check_advertised, listen_on
 from offerd.master.config import MasterConfig
@@ -21,6 +21,7 @@ from offerd.master.stores import location
 from offerd.master.stores.base import Member, Store
 from offerd.master.stores.pin import Pin
 from offerd.master.stores.sqlite import open_sqlite
+from offerd.mesos.server import serve_mesos
 from offerd.version import VERSION
 
 log = logging.getLogger(__name__)
@@ -46,6 +47,12 @@ async def _start(stack: AsyncExitStack, config: MasterConfig, data_dir: Path) ->
     anywhere = config.insecure or tls is not None
     probe = stack.enter_context(listen_on("--listen", config.listen, anywhere))
     http = stack.enter_context(listen_on("--http", config.http, anywhere))
+    mesos, mesos_address = None, ""
+    if config.mesos.listen:
+        mesos = stack.enter_context(listen_on("--mesos-listen", config.mesos.listen, anywhere))
+        mesos_address = str(advertised(bound_address(mesos), config.advertise, tls))
+    elif config.mesos.anonymous:
+        raise Invalid("--mesos-anonymous needs --mesos-listen")
     home = stack.enter_context(claim_data_dir(data_dir))
     if config.etcd.endpoints:
         await location.check_moved(home, config.etcd)
@@ -54,12 +61,14 @@ async def _start(stack: AsyncExitStack, config: MasterConfig, data_dir: Path) ->
     pin = Pin(data_dir, config.etcd)
     address, master_id = bound_address(probe), home.master_id() if config.etcd.endpoints else ""
     public = str(advertised(address, config.advertise, tls))
-    member = Member(master_id, public, home.principals(master_id))
+    member = Member(master_id, public, home.principals(master_id), mesos_address)
     office = Office(config, await _open_store(stack, config, data_dir, member), member, pin.check)
     stack.callback(log.info, "master stopped")
     probe.close()  # gRPC binds its own socket, and would not say why it could not.
     await stack.enter_async_context(serve_grpc(office, address, tls))
     await stack.enter_async_context(serve_http(office, http, tls))
+    if mesos:
+        await stack.enter_async_context(serve_mesos(office, mesos, tls))
     background = await stack.enter_async_context(asyncio.TaskGroup())
     stack.callback(background.create_task(office.run()).cancel)
     stack.push_async_callback(_finish_commit, office)
@@ -71,7 +80,7 @@ async def _start(stack: AsyncExitStack, config: MasterConfig, data_dir: Path) ->
 
     url = f"http{'s' if tls else ''}://{advertised(bound_address(http), config.advertise, tls)}"
     masters = (public, *home.listed_masters) if config.etcd.endpoints else (public,)
-    cluster = Connection(masters, "", url, tls is not None, tls.ca if tls else "")
+    cluster = Connection(masters, "", url, tls is not None, tls.ca if tls else "", mesos_address)
     connection = home.publish(_with_members(cluster, office.store))
     if config.etcd.endpoints:
         stack.callback(background.create_task(_list_members(home, connection, office.store)).cancel)

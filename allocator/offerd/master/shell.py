@@ -26,6 +26,7 @@ from offerd.master.questions import Questions
 from offerd.master.stores import codec
 from offerd.master.stores.base import Store
 from offerd.master.streams import Peers, Stream
+from offerd.mesos.subscribers import Subscribers
 from offerd.v1 import agent_pb2, framework_pb2
 
 _REPORTS_PER_HEARTBEAT = 3  # Answering every report would cost half as much again as taking it.
@@ -74,6 +75,7 @@ class Shell:
         self.file_reads = Questions[agent_pb2.FileChunk](self.agents, "file_reads", self.flush_soon)
         self.relay = OutputRelay(self)
         self.adviser = Adviser(self)
+        self.mesos = Subscribers(self)
         self._core = core
         self._delivery = Delivery(self.agents, self.frameworks, self.registry)
         self._loop = asyncio.get_running_loop()
@@ -172,6 +174,7 @@ class Shell:
             self._timer[1].cancel()
         self.agents.close(error)
         self.frameworks.close(error)
+        self.mesos.peers.close(error)
         self.registry.interrupt_all(error)
 
     async def _store_and_send(self) -> None:
@@ -186,8 +189,10 @@ class Shell:
                 self.accounts.settle(effect.task, effect.user)
             else:
                 self._delivery.draft(self.state, effect)
+        self.mesos.draft(batch)
         changes, self._changes = self._changes, {}
         sealed: list[Stream[Any]] = [*self.agents.seal(), *self.frameworks.seal()]
+        sealed += self.mesos.peers.seal()
         if changes:
             await self.store.commit(
                 {key: codec.encode(record) if record else None for key, record in changes.items()}

@@ -6,13 +6,12 @@ from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
 import grpc
-from google.protobuf.message import Message
 
 from offerd.errors import OfferdError, Superseded, Unreachable
 from offerd.rpc import BATCH_BYTES, MISSED_HEARTBEATS
 
 Incoming = TypeVar("Incoming")
-Outgoing = TypeVar("Outgoing", bound=Message)
+Outgoing = TypeVar("Outgoing")
 
 MAX_BACKLOG_BYTES = 128 * 2**20
 _ITEM_BYTES = 200  # A guess at a small item's size. Measuring would serialize it twice.
@@ -23,6 +22,7 @@ class Stream(Generic[Outgoing]):
 
     def __init__(self, message_type: type[Outgoing]) -> None:
         self.silent_beats = 0
+        self.most_bytes = MAX_BACKLOG_BYTES
         self.stamp: dict[str, Any] = {}  # Fields that every message carries.
         self._message_type = message_type
         self._drafts: list[Outgoing] = []
@@ -54,7 +54,7 @@ class Stream(Generic[Outgoing]):
         batch, batch_bytes, self._sealed = self._sealed, self._sealed_bytes, []
         # The largest batch in the backlog does not count, or a huge one could never be sent.
         self._largest_bytes = max(batch_bytes, self._largest_bytes if self._ready else 0)
-        if self._ready_bytes + batch_bytes - self._largest_bytes > MAX_BACKLOG_BYTES:
+        if self._ready_bytes + batch_bytes - self._largest_bytes > self.most_bytes:
             self.close(Unreachable("the stream fell too far behind; connect again"))
             return
         for message in batch:

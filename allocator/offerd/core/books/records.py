@@ -63,6 +63,7 @@ class FrameworkInfo:
     runs_jobs: bool = False  # A job runner, which lives in the core.
     offer_constraints: Mapping[str, OfferConstraints] = field(default_factory=dict)  # By role.
     principal: str = ""
+    speaks_mesos: bool = False
 
 
 @dataclass(eq=False, slots=True)

@@ -71,6 +71,8 @@ def _check(event: FrameworkSubscribed, framework: Framework | None) -> None:
         return
     if framework.info.runs_jobs:
         raise Invalid(f"framework {info.id} is a job runner, and cannot be taken over")
+    if framework.info.speaks_mesos != info.speaks_mesos:
+        raise Invalid(f"framework {info.id} cannot change between the Mesos API and gRPC")
     in_use = {each.role for each in framework.tasks.values()}
     in_use |= {each.role for each in framework.executors.values()}
     in_use |= {each.role for each in framework.requests.values()}

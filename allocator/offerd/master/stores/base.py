@@ -15,6 +15,7 @@ class Member:
     id: str
     address: str
     principals: tuple[Principal, ...]  # For the tokens in its own connection files.
+    mesos: str = ""  # Its address for the Mesos API, if it serves that.
 
 
 class Store(Protocol):

@@ -1,0 +1,64 @@
+"""Who is calling, and whether it might be a web page."""
+
+import socket
+from base64 import b64decode
+from ipaddress import ip_address
+
+from aiohttp import web
+
+from offerd.errors import Forbidden, Unauthenticated
+from offerd.master.access.records import Kind, Principal
+from offerd.master.access.tls import Tls
+from offerd.master.office import Office
+
+ANONYMOUS = "mesos/anonymous"  # No user's name has a '/'.
+_NO_TOKEN = (
+    "send an offerd token as the password of Basic authentication, "
+    "or start the master with --mesos-anonymous ROLE"
+)
+
+
+class Door:
+    def __init__(self, office: Office, tls: Tls | None) -> None:
+        self._office = office
+        addresses = office.member.mesos, office.config.mesos.listen
+        names = "localhost", socket.gethostname(), *(each.rpartition(":")[0] for each in addresses)
+        self._names = {name.lower() for name in (*names, *(tls.hosts if tls else ()))}
+
+    def identify(self, request: web.Request) -> Principal:
+        """Raises `Unreachable` on a standby, which knows no tokens."""
+        if "Origin" in request.headers:
+            raise Forbidden("web pages may not call this API, and the request has an Origin")
+        if header := request.headers.get("Authorization"):
+            principal = self._office.shell.registry.identify(_token(header))
+            if principal.kind is Kind.AGENT:
+                raise Forbidden("an agent's token is good for nothing here")
+            return principal
+        if not (role := self._office.config.mesos.anonymous):
+            raise Unauthenticated(_NO_TOKEN)
+        self._check_host(request.headers.get("Host", ""))
+        return Principal(ANONYMOUS, Kind.USER, "", (role,))
+
+    def _check_host(self, header: str) -> None:
+        """A page can point its own site's name at this host, and then needs no Origin."""
+        host = header[1:].partition("]")[0] if header[:1] == "[" else header.partition(":")[0]
+        try:
+            ip_address(host)
+        except ValueError:
+            if host.lower() not in self._names:
+                raise Forbidden(
+                    f"the Host {host!r} is not this master's; without a token, call it by its "
+                    "address or by the name given to --advertise"
+                ) from None
+
+
+def _token(header: str) -> str:
+    scheme, _, credentials = header.partition(" ")
+    if scheme.lower() == "bearer":
+        return credentials.strip()
+    try:
+        if scheme.lower() == "basic":
+            return b64decode(credentials).decode().rpartition(":")[2].strip()
+    except ValueError:
+        pass
+    raise Unauthenticated("the Authorization header is neither Basic nor Bearer")

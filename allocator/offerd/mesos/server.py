@@ -1,0 +1,152 @@
+"""The Mesos port: its routes, and its status codes."""
+
+import socket
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager, nullcontext
+
+from aiohttp import web
+from aiohttp.typedefs import Handler
+
+from offerd.errors import Forbidden, Invalid, OfferdError, OverLimit, Unauthenticated, Unreachable
+from offerd.master.access.rate import RateLimit
+from offerd.master.access.records import Principal
+from offerd.master.access.rules import check_owner
+from offerd.master.access.tls import Tls
+from offerd.master.clock import now_ms
+from offerd.master.office import Office
+from offerd.master.shell import Shell
+from offerd.mesos.calls import apply_call
+from offerd.mesos.door import Door
+from offerd.mesos.listings import LISTINGS
+from offerd.mesos.messages import Call, read_call
+from offerd.mesos.subscription import MESOS_VERSION, STREAM_ID, Wire, subscribe
+
+MAX_BODY_BYTES = 4 * 2**20
+_JSON = "application/json"
+_STATUSES = {Unauthenticated: 401, Forbidden: 403, OverLimit: 429, Unreachable: 503}
+_MAX_ERROR = 1000  # It may quote what the caller sent.
+_FOR_EVER_SECONDS = 10**9  # pymesos loses a call if it finds its connection closed.
+
+
+@asynccontextmanager
+async def serve_mesos(
+    office: Office, listener: socket.socket, tls: Tls | None
+) -> AsyncIterator[None]:
+    runner = web.AppRunner(
+        Api(office, tls).app,
+        access_log=None,
+        shutdown_timeout=1,
+        handler_cancellation=True,  # That is how a broken stream is noticed.
+        keepalive_timeout=_FOR_EVER_SECONDS,
+        auto_decompress=False,
+    )
+    await runner.setup()
+    try:
+        await web.SockSite(runner, listener, ssl_context=tls.for_http if tls else None).start()
+        yield
+    finally:
+        await runner.cleanup()
+
+
+class Api:
+    def __init__(self, office: Office, tls: Tls | None) -> None:
+        self._office, self._door = office, Door(office, tls)
+        limit = office.config.limits.stream_calls_per_second
+        self._rate = RateLimit(limit, "stream_calls_per_second")
+        self.app = web.Application(middlewares=[self._refusals], client_max_size=MAX_BODY_BYTES)
+        for prefix in ("", "/master"):
+            self.app.router.add_post(f"{prefix}/api/v1/scheduler", self._scheduler)
+            self.app.router.add_get(f"{prefix}/version", _version)
+            self.app.router.add_get(f"{prefix}/health", self._health)
+            for name in LISTINGS:
+                self.app.router.add_get(f"{prefix}/{name}", self._listing)
+
+    @web.middleware
+    async def _refusals(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+        try:
+            return await handler(request)
+        except OfferdError as error:
+            status = next(
+                (code for kind, code in _STATUSES.items() if isinstance(error, kind)), 400
+            )
+            response = web.Response(status=status, text=f"{str(error)[:_MAX_ERROR]}\n")
+            leader = self._office.store.leader
+            if isinstance(error, Unauthenticated):
+                response.headers["WWW-Authenticate"] = 'Basic realm="offerd"'
+            elif isinstance(error, Unreachable) and error.leader and leader and leader.mesos:
+                response.set_status(307)
+                response.headers["Location"] = f"//{leader.mesos}{request.rel_url}"
+            return response
+
+    @contextmanager
+    def _serving(self, request: web.Request) -> Iterator[tuple[Shell, Principal]]:
+        """A change to the caller's rights interrupts the block."""
+        caller, shell = self._door.identify(request), self._office.shell
+        with shell.registry.serving(caller) if caller.token_hash else nullcontext():
+            yield shell, caller
+
+    async def _scheduler(self, request: web.Request) -> web.StreamResponse:
+        self._rate.charge(self._door.identify(request).id, 1, now_ms())
+        _check_media(request)
+        body, wire = await request.read(), Wire(request)
+        try:
+            with self._serving(request) as (shell, caller):
+                call = read_call(body)
+                if call.type != "SUBSCRIBE":
+                    _apply(shell, caller, call, request.headers.get(STREAM_ID, ""))
+                    await shell.committed()
+                    return web.Response(status=202)
+                if STREAM_ID in request.headers:
+                    raise Invalid(f"a SUBSCRIBE must not carry the header {STREAM_ID}")
+                await subscribe(wire, shell, caller, call)
+        except OfferdError:
+            if not wire.response.prepared:  # Otherwise the stream ends, and the client returns.
+                raise
+        if not wire.response.prepared:
+            raise Unreachable("the stream ended before it began; subscribe again")
+        await wire.end()
+        return wire.response
+
+    async def _listing(self, request: web.Request) -> web.Response:
+        with self._serving(request) as (shell, caller):
+            self._office.call_rate.charge(caller.id, 1, now_ms())
+            listing = LISTINGS[request.path.rpartition("/")[2]](shell, request.query)
+            await shell.committed()
+        return web.json_response(listing, headers={"X-Content-Type-Options": "nosniff"})
+
+    async def _health(self, _: web.Request) -> web.Response:
+        try:
+            await self._office.shell.committed()
+        except Unreachable as refusal:
+            if not refusal.leader:
+                raise
+        return web.Response()
+
+
+async def _version(_: web.Request) -> web.Response:
+    return web.json_response({"version": MESOS_VERSION})
+
+
+def _check_media(request: web.Request) -> None:
+    if request.content_type != _JSON:
+        raise web.HTTPUnsupportedMediaType(
+            text=f"the Content-Type must be {_JSON}; protobuf bodies are not supported\n"
+        )
+    accepted = {
+        each.partition(";")[0].strip() for each in request.headers.get("Accept", "").split(",")
+    }
+    if accepted.isdisjoint({"", "*/*", "application/*", _JSON}):
+        raise web.HTTPNotAcceptable(text=f"Accept must allow {_JSON}; protobuf is not supported\n")
+
+
+def _apply(shell: Shell, caller: Principal, call: Call, stream_id: str) -> None:
+    if not call.framework_id:
+        raise Invalid(f"a call of type {call.type!r} needs 'framework_id'")
+    info = shell.state.framework(call.framework_id.value).info
+    check_owner(caller, info.principal, f"framework {info.id}")
+    if info.id not in shell.mesos.peers.streams:
+        raise Forbidden(f"framework {info.id} is not subscribed")
+    subscriber = shell.mesos.known[info.id]
+    if stream_id != subscriber.stream_id:
+        raise Invalid(f"the header {STREAM_ID} is missing, or is not that of the latest stream")
+    apply_call(shell, subscriber, call)
