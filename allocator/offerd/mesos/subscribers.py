@@ -166,13 +166,13 @@ def _naming(executor: Task) -> Object:
 def _wait_status(status: Status) -> int:
     """As `waitpid` gives it."""
     code = status.exit_code
-    return -1 if code is None else -code if code < 0 else code << 8
+    return -1 if code is None else code << 8
 
 
 def _encode_offer(offer: Offer, subscriber: Subscriber) -> Object:
     agent, able = offer.agent.info, subscriber.able
     allocation = {"allocation_info": {"role": offer.seat.role}}
-    marks = allocation | ({"revocable": {}} if offer.seat.borrows else {})
+    marks: Object = allocation | ({"revocable": {}} if offer.seat.borrows else {})
     message = allocation | {
         "id": {"value": offer.id},
         "framework_id": {"value": subscriber.id},

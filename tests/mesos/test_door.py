@@ -1,0 +1,48 @@
+"""With no --mesos-anonymous, every route but two wants a person's token. And redirects."""
+
+from contextlib import ExitStack
+
+from offerd.connection import Connection
+from offerd.mesos.listings import LISTINGS
+from tests.etcd import Etcd
+from tests.live import Cluster, wait_until
+from tests.mesos.wire import OPEN_DOOR, SCHEDULER, Scheduler, ask, status_of, subscription
+
+
+def test_every_route_over_tls_with_each_kind_of_token(cluster):
+    made = cluster.cli("init", "--data-dir", cluster.connection_file.parent, "--host", "127.0.0.1")
+    assert made.returncode == 0, made.stderr
+    master = cluster.spawn(
+        *("master", "master", "--data-dir", cluster.connection_file.parent),
+        *("--listen", "127.0.0.1:0", "--http", "127.0.0.1:0", "--mesos-listen", "127.0.0.1:0"),
+    )
+    wait_until(lambda: master.poll() is not None or cluster.connection.mesos)
+    connection = cluster.connection
+    assert connection.tls
+    agents = Connection.read(cluster.connection_file.with_name("agent.toml")).token
+    expected = {None: 401, "guess": 401, agents: 403, connection.token: 200}
+    routes = {SCHEDULER: subscription()} | {f"/{name}": None for name in LISTINGS}
+    for prefix in ("", "/master"):
+        for path, body in routes.items():
+            found = {token: status_of(connection, prefix + path, body, token) for token in expected}
+            assert found == expected, path
+        assert status_of(connection, f"{prefix}/health") == 200
+        with ask(connection, f"{prefix}/version") as response:
+            assert response.read() == b'{"version": "1.11.0"}'
+
+
+def test_a_standby_redirects_and_then_takes_the_framework_over(tmp_path_factory):
+    with ExitStack() as stack:
+        etcd = stack.enter_context(Etcd(tmp_path_factory.mktemp("etcd")))
+        leader, standby = (Cluster(tmp_path_factory.mktemp("master")) for _ in range(2))
+        for each in (leader, standby):
+            stack.callback(each.stop)
+            each.start_master(f"{OPEN_DOOR}[etcd]\nendpoints = {etcd.endpoints}\n")
+        with ask(standby.connection, body=subscription()) as response:
+            assert response.status == 307
+            assert response.headers["Location"] == f"//{leader.connection.mesos}{SCHEDULER}"
+        with Scheduler(leader.connection, failover_timeout=600) as first:
+            leader.stop()
+        wait_until(lambda: status_of(standby.connection, "/slaves") == 200)
+        with Scheduler(standby.connection, id=first.id) as second:
+            assert second.id == first.id

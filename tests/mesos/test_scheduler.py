@@ -1,0 +1,214 @@
+"""The scheduler API on the wire, against a real master and agent."""
+
+import json
+from base64 import b64decode
+
+import pytest
+
+from offerd import Client
+from tests.live import Cluster, wait_until
+from tests.mesos.wire import OPEN_DOOR, Scheduler, ask, scalar, status_of, subscription, task
+
+CONFIG = 'heartbeat = "500ms"\ntick = "50ms"\n' + OPEN_DOOR
+LISTINGS = ["/master/state", "/slaves", "/tasks", "/master/frameworks"]
+
+
+@pytest.fixture(scope="module")
+def live(tmp_path_factory):
+    cluster = Cluster(tmp_path_factory.mktemp("mesos"))
+    try:
+        cluster.start_master(CONFIG)
+        resources = "cpus:4;cpus(guests):1;mem:4096;ports:[31000-31009]"
+        cluster.start_agent("a1", resources, "--attributes", "rack:r1")
+        yield cluster
+    finally:
+        cluster.stop()
+
+
+@pytest.fixture
+def connection(live):
+    return live.connection
+
+
+@pytest.fixture
+def scheduler(connection):
+    with Scheduler(connection, capabilities={"type": "TASK_KILLING_STATE"}) as scheduler:
+        yield scheduler
+
+
+def listing(connection, path):
+    with ask(connection, path) as response:
+        return json.load(response)
+
+
+def test_a_task_runs_as_written_and_listings_keep_its_secrets(scheduler, connection, tmp_path):
+    offer = scheduler.offer()
+    held = {(each["name"], each["role"]): each for each in offer["resources"]}
+    assert held["cpus", "guests"]["scalar"] == {"value": 1}
+    assert held["ports", "*"]["ranges"] == {"range": [{"begin": 31000, "end": 31009}]}
+    assert {"name": "rack", "type": "TEXT", "text": {"value": "r1"}} in offer["attributes"]
+    command = {
+        "shell": "false",
+        "value": "/bin/sh",
+        "arguments": ["alias", "-c", f'echo "$0 $WORD" > {tmp_path}/out; exit 3'],
+        "environment": {"variables": {"name": "WORD", "value": "hush"}},
+        "user": None,
+    }
+    scheduler.launch(offer, task("t-é", offer, command=command))
+    status = scheduler.outcome()
+    assert (status["task_id"], status["state"]) == ({"value": "t-é"}, "TASK_FAILED")
+    assert (tmp_path / "out").read_text() == "alias hush\n"
+    assert listing(connection, "/tasks")["tasks"][0]["state"] == "TASK_FAILED"
+    assert not any("hush" in str(listing(connection, path)) for path in LISTINGS)
+
+
+def test_updates_wait_their_turn_and_repeat_until_acknowledged(scheduler):
+    scheduler.launch(offer := scheduler.offer(), task("t", offer, "sleep 600"))
+    running = scheduler.update(acknowledge=False)
+    assert len(b64decode(running["uuid"])) == 16
+    assert scheduler.call("KILL", task_id={"value": "t"}) == 202
+    assert scheduler.update() == running
+    later = iter(scheduler.outcome, None)
+    assert next(later)["state"] == "TASK_KILLING"
+    assert next(s for s in later if s["state"] != "TASK_KILLING")["state"] == "TASK_KILLED"
+    scheduler.acknowledge(running)  # A stale one is fine.
+    assert scheduler.call("RECONCILE", tasks={"task_id": {"value": "t"}}) == 202
+    answer = next(s for s in later if "uuid" not in s)
+    assert (answer["state"], answer["reason"]) == ("TASK_LOST", "REASON_RECONCILIATION")
+
+
+def test_each_bad_task_is_told_why_and_the_good_one_runs(scheduler):
+    offer = scheduler.offer()
+    secret = {"variables": [{"name": "A", "type": "SECRET", "secret": {}}]}
+    bad = {
+        "container": {"container": {"type": "DOCKER", "docker": {"image": "alpine"}}},
+        "volumes": {"resources": [scalar("disk", 1, disk={"persistence": {"id": "v"}})]},
+        "uris": {"command": {"value": "true", "uris": [{"value": "file:///x"}]}},
+        "secrets": {"command": {"value": "true", "environment": secret}},
+        "user": {"command": {"value": "true", "user": "somebody"}},
+        "health_check": {"health_check": {"type": "TCP"}},
+        "agent": {"agent_id": {"value": "other"}},
+        "cpus:99": {"resources": [scalar("cpus", 99)]},
+        "GPU_RESOURCES": {"resources": [scalar("gpus", 1)]},
+        "revocable": {"resources": [scalar("cpus", 1, revocable={})]},
+        "exactly one": {"command": None},
+        "duplicate": {"task_id": {"value": "good"}},
+    }
+    tasks = [task(f"t{at}", offer, **fields) for at, fields in enumerate(bad.values())]
+    scheduler.launch(offer, task("good", offer), *tasks)
+    for word in bad:
+        status = scheduler.update()
+        assert (status["state"], "uuid" in status) == ("TASK_ERROR", False)
+        assert word in status["message"]
+    assert scheduler.outcome()["state"] == "TASK_FINISHED"
+    scheduler.launch(offer, task("late", offer))
+    status = scheduler.outcome()
+    assert (status["state"], status["reason"]) == ("TASK_LOST", "REASON_INVALID_OFFERS")
+
+
+def test_other_operations_are_refused_and_time_limits_hold(scheduler):
+    ids = [(offer := scheduler.offer())["id"]]
+    assert scheduler.call("ACCEPT", offer_ids=ids, operations={"type": "RESERVE"}) == 400
+    group = {"type": "LAUNCH_GROUP", "launch_group": {"task_group": {"tasks": task("g", offer)}}}
+    assert scheduler.call("ACCEPT", offer_ids=ids, operations=group) == 202
+    assert "task groups" in scheduler.update()["message"]
+    assert scheduler.call("REVIVE") == 202
+    limit = {"nanoseconds": "200000000"}
+    scheduler.launch(
+        offer := scheduler.offer(), task("t", offer, "sleep 600", max_completion_time=limit)
+    )
+    status = next(s for s in iter(scheduler.outcome, None) if s["state"] != "TASK_KILLING")
+    assert status["state"] == "TASK_FAILED"
+    assert status["reason"] == "REASON_MAX_COMPLETION_TIME_REACHED"
+
+
+def test_a_drain_is_an_inverse_offer(scheduler, connection):
+    offer = scheduler.offer()
+    with Client(connection) as client:
+        client.drain("a1")
+        client.undrain("a1")
+    assert scheduler.next("INVERSE_OFFERS")["inverse_offers"][0]["agent_id"] == offer["agent_id"]
+    assert scheduler.next("RESCIND") == {"offer_id": offer["id"]}
+
+
+def test_a_new_stream_replaces_the_old_and_a_removed_id_is_told_so(connection):
+    with (
+        Scheduler(connection) as old,
+        Scheduler(connection, id=old.id, failover_timeout=1e30) as new,
+    ):
+        assert old.next("ERROR") == {"message": "Framework failed over"}
+        assert old.call("REVIVE") == 400
+    wait_until(lambda: new.call("REVIVE") == 403)
+    with Scheduler(connection, id=old.id) as last:
+        assert last.call("TEARDOWN") == 202
+        assert "ERROR" not in [event["type"] for event in iter(last.read, None)]
+    assert last.call("REVIVE") == 400
+    with ask(connection, body=subscription(id=old.id)) as response:
+        assert response.status == 200
+        assert b"Framework has been removed" in response.read()
+
+
+@pytest.mark.parametrize(
+    ("body", "headers", "expected"),
+    [
+        (b"", {}, 400),
+        (b"\xff{", {}, 400),
+        (b"[]", {}, 400),
+        (b'{"type":"SUBSCRIBE"}', {}, 400),
+        (b'{"type":"REVIVE"}', {}, 400),
+        pytest.param(b'{"type":"SUBSCRIBE","a":' + b"[" * 10**5, {}, 400, id="deep"),
+        pytest.param(b" " * (4 * 2**20 + 1), {}, 413, id="huge"),
+        (subscription(name="\ud800"), {}, 400),
+        (subscription(failover_timeout="nan"), {}, 400),
+        (subscription(role="eng"), {}, 403),
+        (subscription(), {"Mesos-Stream-Id": "x"}, 400),
+        (subscription(), {"Content-Type": "application/x-protobuf"}, 415),
+        (subscription(), {"Content-Type": "text/plain"}, 415),
+        (subscription(), {"Accept": "application/x-protobuf"}, 406),
+        (subscription(), {"Origin": "null"}, 403),
+        (subscription(), {"Host": "rebound.example:5050"}, 403),
+        (subscription(), {"Authorization": "Basic ="}, 401),
+        (None, {}, 405),
+    ],
+)
+def test_a_bad_request_changes_nothing(connection, body, headers, expected):
+    wait_until(lambda: not listing(connection, "/frameworks")["frameworks"])
+    assert status_of(connection, body=body, headers=headers) == expected
+    assert not listing(connection, "/frameworks")["frameworks"]
+
+
+def test_a_token_brings_its_roles_and_frameworks_until_it_is_withdrawn(connection):
+    with Client(connection) as client:
+        ann = client.add_user("ann", roles=["eng"], unix_user="ann").connection.token
+        bob = client.add_user("bob", roles=["ops"]).connection.token
+        assert status_of(connection, body=subscription(role="ops"), token=ann) == 403
+        assert status_of(connection, body=subscription(user="root"), token=ann) == 403
+        with Scheduler(connection, ann, roles="*") as scheduler:
+            assert scheduler.offer()["allocation_info"] == {"role": "eng"}
+            for other in (bob, None):
+                assert status_of(connection, body=subscription(id=scheduler.id), token=other) == 403
+                scheduler.token = other
+                assert scheduler.call("TEARDOWN") == 403
+            client.remove_user("ann")
+            assert "ERROR" not in [event["type"] for event in iter(scheduler.read, None)]
+            scheduler.token = ann
+            assert scheduler.call("REVIVE") == 401
+
+
+def test_a_stalled_subscriber_is_cut_off(connection):
+    unknown = [{"task_id": {"value": "x" * 10_000}}] * 300  # Each answer takes 3 MB.
+    with Scheduler(connection) as stalled:
+        answers = (stalled.call("RECONCILE", tasks=unknown) for _ in range(20))
+        assert any(status != 202 for status in answers)
+
+
+def test_an_unacknowledged_outcome_outlasts_the_master(live):
+    with Scheduler(live.connection, failover_timeout=600) as scheduler:
+        scheduler.launch(offer := scheduler.offer(), task("t", offer))
+        while (before := scheduler.update(acknowledge=False))["state"] == "TASK_RUNNING":
+            scheduler.acknowledge(before)
+        live.master.kill()
+        live.master.wait()
+    live.start_master(CONFIG)
+    with Scheduler(live.connection, id=scheduler.id) as scheduler:
+        assert scheduler.update() == before

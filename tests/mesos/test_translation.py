@@ -1,0 +1,95 @@
+"""Properties of the translation, with no master."""
+
+import json
+from contextlib import suppress
+
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from offerd.core.books.records import AgentInfo
+from offerd.core.resources import EMPTY, Entry, Ranges, Resources
+from offerd.errors import Forbidden, Invalid
+from offerd.master.access.records import Kind, Principal
+from offerd.mesos import messages
+from offerd.mesos.frameworks import decode_subscribe
+from offerd.mesos.resources import decode_resources, encode_resource
+from offerd.mesos.tasks import Setting, decode_task
+from tests.mesos.wire import scalar, task
+
+ROLES = st.sampled_from(["*", "eng", "eng/ml"])
+SPANS = st.lists(st.integers(0, 65_535), min_size=2, max_size=2).map(sorted).map(tuple)
+ENTRIES = st.one_of(
+    st.builds(Entry, st.sampled_from(["cpus", "mem"]), st.integers(1, 10**12), ROLES),
+    st.builds(Entry, st.just("ports"), st.lists(SPANS, max_size=3).map(Ranges), ROLES),
+    st.builds(Entry, st.just("disks"), st.frozensets(st.sampled_from("abé")), ROLES),
+)
+JUNK = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=5),
+    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(st.just("value"), inner),
+    max_leaves=3,
+)
+SETTING = Setting(
+    messages.FrameworkInfo(name="f", id={"value": "f"}), "", AgentInfo("a", "a", EMPTY)
+)
+
+
+def whole_call():
+    offer, period = {"agent_id": {"value": "a"}}, {"nanoseconds": 10**9}
+    command = {"value": "x", "shell": False, "arguments": ["y"]}
+    command["environment"] = {"variables": [{"name": "A", "value": "b"}]}
+    ports = {"name": "ports", "ranges": {"range": [{"begin": 1, "end": 2}]}, "role": "eng"}
+    executor = {"executor_id": {"value": "e"}, "command": {"value": "x"}, "resources": [ports]}
+    tasks = [
+        task("a", offer, command=command, kill_policy={"grace_period": dict(period)}),
+        task("b", offer, command=None, executor=executor, max_completion_time=period),
+    ]
+    rule = {"selector": {"attribute_name": "rack"}, "predicate": {"text_equals": {"value": "r1"}}}
+    return {
+        "type": "ACCEPT",
+        "accept": {"operations": [{"type": "LAUNCH", "launch": {"task_infos": tasks}}]},
+        "subscribe": {
+            "framework_info": {"name": "f", "roles": ["eng"], "failover_timeout": 1},
+            "offer_constraints": {
+                "role_constraints": {"eng": {"groups": [{"attribute_constraints": [rule]}]}}
+            },
+        },
+    }
+
+
+def places(node):
+    for key, value in node.items() if isinstance(node, dict) else enumerate(node):
+        yield node, key
+        if isinstance(value, dict | list):
+            yield from places(value)
+
+
+def translate(document):
+    call = messages.read_call(json.dumps(document).encode())
+    caller = Principal("ann", Kind.USER, "", ("eng",))
+    operations = call.accept.operations if call.accept else []
+    specs = [decode_task(each, SETTING) for op in operations for each in op.launch.task_infos]
+    return specs, call.subscribe and decode_subscribe(call.subscribe, "f", caller, "ann")
+
+
+@given(st.lists(ENTRIES, max_size=5).map(Resources.of), st.booleans())
+def test_what_is_offered_can_be_asked_for_exactly(resources, refined):
+    sent = json.loads(json.dumps([encode_resource(entry, refined) for entry in resources]))
+    assert decode_resources(map(messages.Resource.model_validate, sent)) == resources
+
+
+def test_the_undamaged_call_translates():
+    (plain, custom), subscribed = translate(whole_call())
+    assert (plain.command.env, plain.command.kill_grace_seconds) == ({"A": "b"}, 1)
+    assert (custom.executor.id, custom.time_limit_ms) == ("e", 1000)
+    assert json.loads(custom.details)["resources"][0] == scalar("cpus", 0.1)
+    assert str(subscribed.info.offer_constraints["eng"].any_of[0][0]) == "rack=r1"
+
+
+@settings(max_examples=500)
+@given(st.sampled_from(range(len(list(places(whole_call()))))), JUNK)
+def test_a_damaged_call_translates_or_is_refused(at, junk):
+    node, key = list(places(document := whole_call()))[at]
+    node[key] = junk
+    with suppress(Invalid, Forbidden):  # Any other error would be a 500.
+        specs, _ = translate(document)
+        assert all(spec.command.argv[0] for spec in specs)
