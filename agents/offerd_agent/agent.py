@@ -22,6 +22,7 @@ from offerd_agent.collector import Collector, Retention
 from offerd_agent.config import AgentConfig, parse_seconds, parse_size
 from offerd_agent.detect import advertised_resources, declared_resources
 from offerd_agent.dialogue import Dialogue
+from offerd_agent.executors.registry import Executors, stop_inherited
 from offerd_agent.exposure import check_connection_file
 from offerd_agent.gpus.inventory import gpu_attributes, own_devices
 from offerd_agent.gpus.pool import GpuPool
@@ -91,6 +92,7 @@ async def run_agent(config: AgentConfig, connection: Source) -> None:
         )
         send = launcher.send if config.demote_loans else partial(send_as_firm, launcher.send)
         launches = Launches(orders.start, send, GpuQueue(gpus, send), news.set)
+        executors = Executors(orders, launches, launcher.send, news.set)
         keep_bytes = keep_bytes or int(_KEPT_SHARE * shutil.disk_usage(work_dir.root).total)
         collector = Collector(work_dir, Retention(keep_seconds, keep_bytes), launches.__contains__)
         try:
@@ -100,15 +102,16 @@ async def run_agent(config: AgentConfig, connection: Source) -> None:
             with Meter(host, config, launcher) as meter, closing(loans), closing(signals):
                 sampler = Sampler(meter, launches.requests, gpus, news)
                 sampler.watchers = (loans, signals)
-                dialogue = Dialogue(identity, launches)
+                dialogue = Dialogue(identity, launches, executors)
                 link = MasterLink(masters, dialogue, work_dir, sampler, loans, news)
-                await _serve(link, launcher, collector, config)
+                await _serve(link, launcher, collector, executors, config)
         finally:
             await launcher.close(wait_for_exit=config.stop_tasks_on_exit or not launches.live)
 
 
 async def _attach(launcher: LauncherLink, launches: Launches, collector: Collector) -> None:
-    launches.on_launcher_found(await launcher.attach())
+    launches.on_launcher_found(found := await launcher.attach())
+    stop_inherited(launches, found)
     for launch_id in launches.ended:
         collector.note_end(launch_id)
 
@@ -127,7 +130,11 @@ async def _follow(launcher: LauncherLink, launches: Launches, collector: Collect
 
 
 async def _serve(
-    link: MasterLink, launcher: LauncherLink, collector: Collector, config: AgentConfig
+    link: MasterLink,
+    launcher: LauncherLink,
+    collector: Collector,
+    executors: Executors,
+    config: AgentConfig,
 ) -> None:
     launches = link.dialogue.launches
     loops = (  # If one ends, so does the agent.
@@ -135,6 +142,7 @@ async def _serve(
         launches.gpus.run(launcher, link.sampler.ask_for_report),
         Staging(link.work_dir, link.masters, launches).run(),
         collector.run(),
+        executors.run(),
         link.sampler.run(),
         link.run(),
     )

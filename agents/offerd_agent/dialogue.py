@@ -4,27 +4,37 @@ import logging
 from itertools import islice
 
 from offerd.errors import Unreachable
+from offerd.rpc import BATCH_BYTES
 from offerd.v1.agent_pb2 import ConnectRequest, ConnectResponse, Register, Registered
 from offerd.wire import encode_status, encode_usage
+from offerd_agent.executors.registry import Executors
 from offerd_agent.launcher.lease import Lease
 from offerd_agent.launches import Launches
 
 log = logging.getLogger(__name__)
 
-_UPDATES_PER_MESSAGE = 1000  # Each is under 1 KiB.
+_UPDATES_PER_MESSAGE = 1000  # Each is small, but for its details.
 _MESSAGES_PER_LEASE = 5
 
 
 class Dialogue:
     """On each stream: send `registration`, `accept` the first answer, and `obey` every answer.
 
-    Send `next_message` while `launches.unsent` holds anything, and each `period_seconds` anyway.
+    Send `next_message` while it `has_news`, and each `period_seconds` anyway.
     """
 
-    def __init__(self, identity: Register, launches: Launches) -> None:
+    def __init__(
+        self, identity: Register, launches: Launches, executors: Executors | None = None
+    ) -> None:
         self.identity = identity
         self.launches = launches
         self.terms = Registered()  # Of the last master that was accepted.
+        self._executors = executors
+        self._runner = executors or launches
+
+    @property
+    def has_news(self) -> bool:
+        return bool(self.launches.unsent or (self._executors and self._executors.unsent))
 
     @property
     def period_seconds(self) -> float:
@@ -66,12 +76,14 @@ class Dialogue:
         self.launches.renew(Lease(heard_ms, round(self.terms.lease_seconds * 1000)), now_ms)
         for launch in message.launches:
             if launch.epoch >= self.terms.epoch:
-                self.launches.start(launch, now_ms)
+                self._runner.start(launch, now_ms)
             else:
                 log.warning("ignored an old epoch's launch", extra={"launch_id": launch.launch_id})
+        if self._executors:
+            self._executors.deliver(message.executor_messages)
         for kill in message.kills:
             is_limited = kill.HasField("most_grace_seconds")
-            self.launches.kill(kill.launch_id, kill.most_grace_seconds if is_limited else None)
+            self._runner.kill(kill.launch_id, kill.most_grace_seconds if is_limited else None)
         self.launches.acknowledge(message.acknowledged_launch_ids)
 
     def next_message(self, now_ms: int) -> ConnectRequest:
@@ -79,9 +91,14 @@ class Dialogue:
 
     def _message(self, now_ms: int, most_updates: int) -> ConnectRequest:
         message = ConnectRequest(clock_ms=now_ms, renew_lease=bool(self.launches.leased))
-        unsent = self.launches.unsent
+        if self._executors:
+            message.executor_messages.extend(self._executors.next_batch())
+        unsent, details_bytes = self.launches.unsent, 0
         for launch_id in list(islice(unsent, most_updates)):
             status = encode_status(unsent.pop(launch_id))
             usage = encode_usage(self.launches.usage.get(launch_id))
             message.updates.add(launch_id=launch_id, status=status, usage=usage)
+            details_bytes += status.ByteSize() if status.details else 0
+            if details_bytes > BATCH_BYTES:
+                break
         return message

@@ -17,7 +17,7 @@ from offerd_agent.gpus.queue import GpuQueue
 from offerd_agent.launcher.lease import Lease
 from offerd_agent.launcher.protocol import Message
 from offerd_agent.launcher.request import Request
-from offerd_agent.outcomes import EXPIRED, LOST, RUNNING, status_of
+from offerd_agent.outcomes import EXPIRED, LOST, status_of
 
 log = logging.getLogger(__name__)
 
@@ -32,6 +32,11 @@ _UNKNOWN = Status(TaskState.KILLED, None, Reason.UNKNOWN_TASK, "killed before it
 class Prepared(NamedTuple):
     order: Message
     gpu_milli: int
+
+
+def request_of(launch: Launch) -> Request:
+    milli = decode_resources(launch.resources).quantities
+    return Request(milli.get("cpus", 0) / MILLI, milli.get("mem", 0) / MILLI, launch.revocable)
 
 
 class Launches:
@@ -52,6 +57,7 @@ class Launches:
         self.unpacking: dict[str, Prepared] = {}  # The live ones that wait for their bundle.
         self.on_bundle: Callable[[Launch], None] = lambda launch: None
         self.on_end: Callable[[str], None] = lambda launch_id: None
+        self.on_outcome: Callable[[str, Status], None] = lambda launch_id, status: None
         self.gpus = gpus
         self._start_order = start_order
         self._send = send
@@ -64,9 +70,19 @@ class Launches:
     def __contains__(self, launch_id: str) -> bool:
         return launch_id in self.live or launch_id in self.ended
 
+    def is_new(self, launch_id: str) -> bool:
+        return not (self._stopping or launch_id in self or launch_id in self._acknowledged)
+
+    def expect(self, launch_id: str) -> None:
+        """For a launch that has no process of its own. Its changes come through `report`."""
+        self.live[launch_id] = _STAGING
+
+    def report(self, launch_id: str, status: Status) -> None:
+        self._update(launch_id, status)
+
     def start(self, launch: Launch, now_ms: int) -> None:
         launch_id = launch.launch_id
-        if self._stopping or launch_id in self or launch_id in self._acknowledged:
+        if not self.is_new(launch_id):
             return
         if launch.command.at_most_once:
             if self._lease.is_over(now_ms):
@@ -75,11 +91,9 @@ class Launches:
             self.leased.add(launch_id)
             self._pass_lease_on()
         try:
-            milli = decode_resources(launch.resources).quantities
-            cpus, mem_mib = milli.get("cpus", 0) / MILLI, milli.get("mem", 0) / MILLI
-            request = Request(cpus, mem_mib, launch.revocable)
+            request = request_of(launch)
             order = self._start_order(launch) | {"request": request}
-            prepared = Prepared(order, milli.get("gpus", 0))
+            prepared = Prepared(order, decode_resources(launch.resources).quantities.get("gpus", 0))
             if launch.bundle:
                 self.unpacking[launch_id] = prepared
                 self.on_bundle(launch)
@@ -145,7 +159,7 @@ class Launches:
 
     def repeat_updates(self) -> None:
         """What was sent on an earlier stream may never have arrived."""
-        running = {each: status for each, status in self.live.items() if status is RUNNING}
+        running = {each: status for each, status in self.live.items() if status is not _STAGING}
         self.unsent = running | self.ended
 
     def on_launcher_lost(self) -> None:
@@ -207,7 +221,7 @@ class Launches:
         log.debug("launch changed", extra={"launch_id": launch_id, "state": status.state})
         self.unsent[launch_id] = status
         self._on_news()
-        if status is RUNNING:
+        if not status.state.terminal:
             self.live[launch_id] = status
         else:
             self.live.pop(launch_id, None)
@@ -218,3 +232,4 @@ class Launches:
             self.unpacking.pop(launch_id, None)
             self.gpus.release(launch_id)
             self.on_end(launch_id)
+            self.on_outcome(launch_id, status)

@@ -178,7 +178,7 @@ class MasterLink:
             self.news.set()  # More may be left than one message holds.
 
     def _has_more(self, reads: OutputReads) -> bool:
-        return bool(self.dialogue.launches.unsent or reads.ready or self._files.ready)
+        return bool(self.dialogue.has_news or reads.ready or self._files.ready)
 
     def _next_message(self, reads: OutputReads) -> ConnectRequest:
         message = self.dialogue.next_message(clock_ms())

@@ -10,6 +10,9 @@ from offerd_agent.launcher.protocol import Message
 from offerd_agent.users import TaskUsers, login_environment
 from offerd_agent.workdir import WorkDir, check_launch_id
 
+# An executor is asked to stop by an event, so its grace period begins with a harmless signal.
+_EXECUTOR: Message = {"executor": True, "signal": "SIGCONT"}
+
 
 @dataclass(frozen=True, slots=True)
 class Orders:
@@ -48,4 +51,4 @@ class Orders:
             "leased": command.at_most_once,
             "cgroups": self.cgroups,
             "max_processes": self.max_processes,
-        }
+        } | (_EXECUTOR if launch.HasField("execution") else {})

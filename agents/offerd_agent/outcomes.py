@@ -2,6 +2,7 @@
 
 import math
 import signal
+from dataclasses import replace
 
 from offerd.core.status import Reason, Status, TaskState
 from offerd_agent.launcher.protocol import Message
@@ -17,6 +18,8 @@ def status_of(event: Message) -> Status:
     match event:
         case {"kind": "started"}:
             return RUNNING
+        case {"reported": dict(status)}:
+            return replace(Status(**status), state=TaskState(status["state"]))
         case {"lease_expired": True}:
             return EXPIRED
         case {"returncode": int(code), "over_limit_mib": limit_mib}:

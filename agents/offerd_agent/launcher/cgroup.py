@@ -69,6 +69,9 @@ class Cgroup:
     def limit_memory(self, size: int) -> None:
         raise NotImplementedError
 
+    def change_memory_limit(self, size: int) -> None:
+        self.limit_memory(size)
+
     def allow_children(self) -> None:
         """Let the groups beneath this one have limits of their own."""
 
@@ -124,6 +127,11 @@ class CgroupV1(Cgroup):
             self._set("memory.memsw.limit_in_bytes", size)
         except FileNotFoundError:  # The kernel does not count swap.
             self._set("memory.swappiness", 0)
+
+    def change_memory_limit(self, size: int) -> None:
+        with suppress(OSError):  # The limit with swap is never the lower, so it must rise first.
+            self._set("memory.memsw.limit_in_bytes", size)
+        self.limit_memory(size)
 
     def cpu_seconds(self) -> float:
         return int(self._get("cpuacct.usage") or 0) / 1e9

@@ -3,21 +3,23 @@
 From the agent:
   attach    stop_on_detach
   start     id, argv, env, cwd, sandbox, output, max_output_bytes, signal, grace_seconds,
-            user (name, uid, gid, groups; or null), leased, [gpus],
+            user (name, uid, gid, groups; or null), leased, [gpus], [executor],
             request (cpus, mem_mib, revocable), cgroups (where to make them; or null), max_processes
   lease     heard_ms, length_ms: it replaces the last one, for all leased tasks
   kill      id, [most_grace_seconds], [cause: fields for its `ended`]
+  resize    id, request: new limits for a running task
+  conclude  id, status: the outcome of an executor's task, to be kept and answered with `ended`
   forget    ids
   measure
   stop_all
 
 From the launcher:
   hello     protocol, version, pid, and `launches`: the last `started` or `ended` of each
-  started   id, pid, start_time, and the order's request, leased and gpus: {device: thousandths};
-            in a `hello` also `dying`
+  started   id, pid, start_time, and the order's request, leased, executor and
+            gpus: {device: thousandths}; in a `hello` also `dying`
   ended     id, and one of: `returncode` with `killed` and `usage`; `error` with `exit_code`;
-            `lost`. Its cause, if any: `lease_expired`, `eviction` (a message), `over_limit_mib`,
-            or `host_out_of_memory` with `revocable`
+            `lost`; `reported` (a status). Its cause, if any: `lease_expired`, `over_limit_mib`,
+            `eviction` (a message), or `host_out_of_memory` with `revocable`
   measured  cpu_seconds (all it ever ran), tasks: {id: [age_seconds, cpu_seconds, mem_bytes]}
 """
 

@@ -12,6 +12,7 @@ from offerd_agent.launcher import processes
 from offerd_agent.launcher.journal import Journal
 from offerd_agent.launcher.lease import Lease
 from offerd_agent.launcher.protocol import PROTOCOL, SOCKET_NAME, Decoder, Message, encode
+from offerd_agent.launcher.request import Request
 from offerd_agent.launcher.supervisor import Supervisor, kill_leftovers
 from offerd_agent.launcher.trees import Trees
 
@@ -137,6 +138,10 @@ class Server:
                 self._supervisor.kill(
                     order["id"], order.get("most_grace_seconds"), order.get("cause", {})
                 )
+            case "resize":
+                self._supervisor.resize(order["id"], Request.of(order))
+            case "conclude":
+                self._report({"kind": "ended", "id": order["id"], "reported": order["status"]})
             case "forget":
                 self._journal.record(order)
             case "measure":

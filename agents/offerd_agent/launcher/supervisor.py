@@ -12,11 +12,12 @@ from contextlib import suppress
 from offerd_agent.launcher.lease import Lease, clock_ms
 from offerd_agent.launcher.processes import Process, Table, cpu_seconds_in, look, send_signal
 from offerd_agent.launcher.protocol import Message
+from offerd_agent.launcher.request import Request
 from offerd_agent.launcher.spawn import StartedBefore, StartFailed, spawn
 from offerd_agent.launcher.task import Task
 from offerd_agent.launcher.trees import Trees
 
-_KEPT = ("request", "leased", "gpus")  # Of an order, for the agent that comes next.
+_KEPT = ("request", "leased", "gpus", "executor")  # Of an order, for the agent that comes next.
 _WATCH_SECONDS = 0.5
 _WATCH_SHARE = 0.05  # Of a core. With very many tasks the watch slows down instead.
 _HURRY_SECONDS = 5  # After SIGKILL. A task that outlasts this waits for something else.
@@ -86,6 +87,10 @@ class Supervisor:
             if most_grace_seconds is not None:
                 grace_seconds = min(grace_seconds, most_grace_seconds)
             self._stop(task, time.monotonic() + grace_seconds, self._look(), cause)
+
+    def resize(self, launch_id: str, request: Request) -> None:
+        if task := self._tasks.get(launch_id):
+            task.resize(request)
 
     def kill_all(self, longest_grace_seconds: float) -> None:
         for launch_id in self._tasks:

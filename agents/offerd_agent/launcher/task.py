@@ -68,6 +68,14 @@ class Task:
         if self.returncode is None:  # Or its id may be a stranger's.
             priority.set_idle(self.pid, [each.pid for each in self.family(table)], is_idle)
 
+    def resize(self, request: Request) -> None:
+        before, self.request = self.request, request
+        if self.cgroup:
+            with suppress(OSError):  # v1 refuses a first limit that is below what is in use.
+                self.cgroup.weigh(request.cpus)
+                if request.mem_bytes != before.mem_bytes:
+                    self.cgroup.change_memory_limit(request.mem_bytes)
+
     def on_reaped(self, pid: int, usage: resource.struct_rusage) -> None:
         self.members.pop(pid, None)
         self._reaped_cpu_seconds += cpu_seconds_in(usage)

@@ -108,7 +108,7 @@ def share_out(agent: Agent, name: str, by_launch: Mapping[str, float]) -> Mappin
         host = task.executor_launch_id
         if host in by_launch and host in agent.tasks and task.started_ms is not None:
             crews.setdefault(host, [agent.tasks[host]]).append(task)
-    shares = {}
+    shares: dict[str, float] = {}
     for host, crew in crews.items():
         booked = {task.id: task.resources.quantities.get(name, 0) for task in crew}
         if total := sum(booked.values()):

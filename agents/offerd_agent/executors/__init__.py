@@ -1,0 +1,1 @@
+"""Custom executors: programs of a Mesos framework that run its tasks themselves."""

@@ -1,0 +1,157 @@
+"""One running executor, and the tasks that it was given."""
+
+import asyncio
+import logging
+from collections.abc import AsyncIterator, Callable
+from dataclasses import asdict, dataclass, field
+
+from offerd.core.status import Reason, Status, TaskState
+from offerd.v1.agent_pb2 import Launch
+from offerd.wire import decode_command
+from offerd_agent.executors.calls import Subscribe, Update
+from offerd_agent.executors.mailbox import Mailbox
+from offerd_agent.launcher.protocol import Message
+from offerd_agent.launcher.request import Request
+from offerd_agent.launches import Launches, request_of
+
+log = logging.getLogger(__name__)
+
+SUBSCRIBE_SECONDS = 60.0
+
+_NEVER_GIVEN = Status(TaskState.KILLED, None, Reason.KILLED, "killed before its executor had it")
+_NEVER_ARRIVED = Status(TaskState.LOST, None, Reason.UNKNOWN_TASK, "its executor never received it")
+
+
+@dataclass(slots=True)
+class _Task:
+    launch_id: str
+    request: Request
+    grace_seconds: float
+    unsent: str | None  # Its JSON, until the executor subscribes.
+    is_reported: bool = False
+    outcome_uuids: set[str] = field(default_factory=set)  # To acknowledge once it is on record.
+    kill_timer: asyncio.TimerHandle | None = None
+
+
+class Executor:
+    def __init__(
+        self, launch: Launch, uid: int, launches: Launches, send: Callable[[Message], None]
+    ) -> None:
+        self.launch_id = launch.launch_id
+        self.key = launch.execution.framework_id, launch.execution.executor_id
+        self.uid = uid
+        self.mailbox = Mailbox()
+        self.has_subscribed = False
+        self._subscribed = launch.execution.details
+        self._own = self._allowed = request_of(launch)
+        self._launches = launches
+        self._send = send
+        self._tasks: dict[str, _Task] = {}  # By the framework's id.
+        self._why_stopped = ""
+        why = f"did not subscribe within {SUBSCRIBE_SECONDS:g} s"
+        self._subscribe_timer = self._stop_in(SUBSCRIBE_SECONDS, why)
+
+    def add(self, launch: Launch) -> None:
+        grace_seconds = decode_command(launch.command).kill_grace_seconds
+        task = _Task(launch.launch_id, request_of(launch), grace_seconds, launch.execution.details)
+        self._tasks[launch.execution.task_id] = task
+        self._resize()
+        self._hand_over(task)
+
+    def subscribe(self, call: Subscribe) -> AsyncIterator[bytes]:
+        events = self.mailbox.open(self._subscribed)
+        self.has_subscribed = True
+        self._subscribe_timer.cancel()
+        self._resize()  # The launcher did not know an executor that was waiting for a GPU.
+        for update in call.updates:
+            self.update(update)
+        for task_id, task in list(self._tasks.items()):
+            if task.unsent is not None:
+                self._hand_over(task)
+            elif not task.is_reported and task_id not in call.held_task_ids:
+                self._launches.report(task.launch_id, _NEVER_ARRIVED)  # A repeat could run twice.
+            elif task.kill_timer:
+                self.mailbox.put("KILL", {"task_id": {"value": task_id}})
+        if self._why_stopped:
+            self.mailbox.put("SHUTDOWN")
+        return events
+
+    def update(self, update: Update) -> None:
+        """The first outcome stands. It is acknowledged once it would outlast the agent."""
+        task = self._tasks.get(update.task_id)
+        if task is None or task.unsent is not None:
+            self._acknowledge(update.task_id, update.uuid)
+            return
+        task.is_reported = True
+        if task.outcome_uuids:
+            task.outcome_uuids.add(update.uuid)
+        elif update.status.state.terminal:
+            task.outcome_uuids.add(update.uuid)
+            self._send({"kind": "conclude", "id": task.launch_id, "status": asdict(update.status)})
+        else:
+            self._launches.report(task.launch_id, update.status)
+            self._acknowledge(update.task_id, update.uuid)
+
+    def kill(self, task_id: str) -> None:
+        task = self._tasks[task_id]
+        if task.unsent is not None:
+            self._launches.report(task.launch_id, _NEVER_GIVEN)
+        elif not task.kill_timer and not task.outcome_uuids:
+            self.mailbox.put("KILL", {"task_id": {"value": task_id}})
+            why = f"did not stop task {task_id} within {task.grace_seconds:g} s"
+            task.kill_timer = self._stop_in(task.grace_seconds, why)
+
+    def shut_down(self, why: str, most_grace_seconds: float | None = None) -> None:
+        """The launcher keeps the time, and then kills the whole tree."""
+        if not self._why_stopped:
+            self._why_stopped = why
+            self.mailbox.put("SHUTDOWN")
+        self._launches.kill(self.launch_id, most_grace_seconds if self.has_subscribed else 0)
+
+    def on_task_ended(self, task_id: str) -> None:
+        task = self._tasks.pop(task_id)
+        if task.kill_timer:
+            task.kill_timer.cancel()
+        for uuid in task.outcome_uuids:
+            self._acknowledge(task_id, uuid)
+        self._resize()
+
+    def on_ended(self, status: Status) -> None:
+        self._subscribe_timer.cancel()
+        self.mailbox.close()
+        is_oom = status.reason == Reason.OUT_OF_MEMORY
+        how = self._why_stopped or f"ended: {status.message or 'exited with 0'}"
+        message = f"its executor {self.key[1]} {how}"
+        for task in list(self._tasks.values()):
+            if task.outcome_uuids:
+                continue  # The launcher is about to confirm its own.
+            if task.kill_timer:
+                outcome = Status(TaskState.KILLED, None, Reason.KILLED, message)
+            else:
+                state = TaskState.LOST if status.state is TaskState.LOST else TaskState.FAILED
+                reason = Reason.OUT_OF_MEMORY if is_oom else Reason.EXECUTOR_ENDED
+                outcome = Status(state, None, reason, message)
+            self._launches.report(task.launch_id, outcome)
+
+    def _hand_over(self, task: _Task) -> None:
+        if self.has_subscribed and not self._why_stopped:
+            self.mailbox.put_json("LAUNCH", f'{{"task":{task.unsent}}}')
+            task.unsent = None
+
+    def _acknowledge(self, task_id: str, uuid: str) -> None:
+        self.mailbox.offer("ACKNOWLEDGED", {"task_id": {"value": task_id}, "uuid": uuid})
+
+    def _resize(self) -> None:
+        """The memory limit never falls: a process seldom returns what an ended task took."""
+        parts = [self._own, *(task.request for task in self._tasks.values())]
+        mem_mib = max(self._allowed.mem_mib, sum(part.mem_mib for part in parts))
+        self._allowed = Request(sum(part.cpus for part in parts), mem_mib)
+        self._send({"kind": "resize", "id": self.launch_id, "request": self._allowed})
+
+    def _stop_in(self, seconds: float, why: str) -> asyncio.TimerHandle:
+        def stop() -> None:
+            if self.launch_id in self._launches.live:
+                log.warning(f"stopping an executor that {why}", extra={"launch_id": self.launch_id})
+                self.shut_down(why)
+
+        return asyncio.get_running_loop().call_later(seconds, stop)
