@@ -10,7 +10,7 @@ from tests.mesos.wire import OPEN_DOOR, SCHEDULER, Scheduler, ask, status_of, su
 
 
 def test_every_route_over_tls_with_each_kind_of_token(cluster):
-    made = cluster.cli("init", "--data-dir", cluster.connection_file.parent, "--host", "127.0.0.1")
+    made = cluster.cli("init", cluster.connection_file.parent, "--host", "127.0.0.1")
     assert made.returncode == 0, made.stderr
     master = cluster.spawn(
         *("master", "master", "--data-dir", cluster.connection_file.parent),

@@ -99,7 +99,9 @@ class Subscribers:
     def _update(self, subscriber: Subscriber, task: Task, status: Status) -> None:
         message = encode_status(task.name, status, task, subscriber.able)
         if message["source"] != MASTER:
-            if status.state is not TaskState.STAGING:
+            if status.state is TaskState.RUNNING and _is_killing(subscriber, task):
+                self._killing(task)  # Or a late or repeated RUNNING would follow KILLING.
+            elif status.state is not TaskState.STAGING:
                 self._post(subscriber, task, message | {"uuid": derive_uuid(task, status)})
         elif subscriber.id in self.peers.streams:  # Or the core says it again at its return.
             if subscriber.outbox.is_news(task.name, message["state"]):
@@ -121,7 +123,7 @@ class Subscribers:
 
     def _killing(self, task: Task) -> None:
         subscriber = self.known.get(task.framework_id)
-        if subscriber and task.ended_ms is None and _hears_of_killing(subscriber, task):
+        if subscriber and _is_killing(subscriber, task):
             running = Status(TaskState.RUNNING)
             message = encode_status(task.name, running, task, subscriber.able)
             killing = {"state": "TASK_KILLING", "uuid": derive_uuid(task, running, "killing")}
@@ -151,9 +153,10 @@ class Subscribers:
         del self.known[framework_id]
 
 
-def _hears_of_killing(subscriber: Subscriber, task: Task) -> bool:
+def _is_killing(subscriber: Subscriber, task: Task) -> bool:
     """A custom executor says so itself."""
-    return "TASK_KILLING_STATE" in subscriber.able and not task.executor_id
+    is_dying = task.kill_requested and task.ended_ms is None and not task.executor_id
+    return is_dying and "TASK_KILLING_STATE" in subscriber.able
 
 
 def _naming(executor: Task) -> Object:
