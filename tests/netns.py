@@ -65,3 +65,11 @@ def _plug_in(host):
     for link in ("lo", "eth0"):
         ip("-n", host.namespace, "link", "set", link, "up")
     host.connect()
+
+
+@contextmanager
+def loopback_only():
+    """Yield what to put before a command to run it where there is no other network."""
+    with _namespace(f"offerd-test-{secrets.token_hex(4)}") as name:
+        ip("-n", name, "link", "set", "lo", "up")
+        yield (program("ip"), "netns", "exec", name)
