@@ -16,7 +16,7 @@ class Greedy(Scheduler):
 
     reregistered = registered
 
-    def resourceOffers(self, driver, offers):
+    def resourceOffers(self, driver, offers):  # noqa: N802
         for offer in offers:
             name = f"mesos-{next(self.numbers)}"
             task = {"name": name, "task_id": {"value": name}, "agent_id": offer["agent_id"]}
@@ -24,7 +24,7 @@ class Greedy(Scheduler):
             has_core = any(each["name"] == "cpus" for each in offer["resources"])
             driver.launchTasks(offer["id"], [task] * has_core, {"refuse_seconds": 0})
 
-    def statusUpdate(self, driver, status):
+    def statusUpdate(self, driver, status):  # noqa: N802
         print(status["task_id"]["value"], status["state"], flush=True)
 
 

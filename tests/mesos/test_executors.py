@@ -31,6 +31,8 @@ class Master(ScriptedMaster):
     def __init__(self):
         super().__init__()
         self.messages = []
+        # A launcher that recovers kills by launch id, so these must differ from other tests'.
+        self.ids = iter(lambda: os.urandom(8).hex(), None)
 
     def _take(self, request):
         self.messages += request.executor_messages
