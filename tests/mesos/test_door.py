@@ -26,6 +26,10 @@ def test_every_route_over_tls_with_each_kind_of_token(cluster):
         for path, body in routes.items():
             found = {token: status_of(connection, prefix + path, body, token) for token in expected}
             assert found == expected, path
+        found = {token: status_of(connection, f"{prefix}/api/v1", {}, token) for token in expected}
+        assert found == expected | {connection.token: 501}
+        with ask(connection, f"{prefix}/api/v1", {}, connection.token) as response:
+            assert b"operator API is not supported" in response.read()
         assert status_of(connection, f"{prefix}/health") == 200
         with ask(connection, f"{prefix}/version") as response:
             assert response.read() == b'{"version": "1.11.0"}'

@@ -89,6 +89,7 @@ def test_each_bad_task_is_told_why_and_the_good_one_runs(scheduler):
         "health_check": {"health_check": {"type": "TCP"}},
         "agent": {"agent_id": {"value": "other"}},
         "cpus:99": {"resources": [scalar("cpus", 99)]},
+        "role 'eng'": {"resources": [scalar("cpus", 1, role="eng")]},
         "GPU_RESOURCES": {"resources": [scalar("gpus", 1)]},
         "revocable": {"resources": [scalar("cpus", 1, revocable={})]},
         "exactly one": {"command": None},
@@ -104,6 +105,76 @@ def test_each_bad_task_is_told_why_and_the_good_one_runs(scheduler):
     scheduler.launch(offer, task("late", offer))
     status = scheduler.outcome()
     assert (status["state"], status["reason"]) == ("TASK_LOST", "REASON_INVALID_OFFERS")
+
+
+def whole_offer(scheduler):
+    """An earlier test's tasks may still be ending."""
+
+    def attempt():
+        offer = scheduler.offer()
+        if sum(r["scalar"]["value"] for r in offer["resources"] if r["name"] == "cpus") == 5:
+            return offer
+        return scheduler.launch(offer)  # With no tasks, it declines.
+
+    return wait_until(attempt)
+
+
+def test_an_unreserved_task_leaves_room_for_a_reserved_one(scheduler):
+    offer = whole_offer(scheduler)
+    scheduler.launch(
+        offer,
+        task("plain", offer, resources=[scalar("cpus", 4, role="*")]),
+        task("reserved", offer, resources=[scalar("cpus", 1, role="guests")]),
+    )
+    assert [scheduler.outcome()["state"] for _ in range(2)] == ["TASK_FINISHED"] * 2
+
+
+def test_a_shell_command_knows_its_sandbox(scheduler, tmp_path):
+    script = f"printenv OFFERD_SANDBOX MESOS_SANDBOX MESOS_DIRECTORY > {tmp_path}/out; exit $#"
+    scheduler.launch(offer := scheduler.offer(), task("t", offer, script))
+    assert scheduler.outcome()["state"] == "TASK_FINISHED"
+    own, *others = (tmp_path / "out").read_text().splitlines()
+    assert others == [own, own]
+
+
+@pytest.mark.parametrize(("script", "expected"), [("kill -9 $$", 9), ("exit 137", 137 << 8)])
+def test_the_first_of_two_rival_executors_runs_and_its_end_is_told(scheduler, script, expected):
+    offer = scheduler.offer()
+    executors = {
+        name: {"executor_id": {"value": "e"}, "command": {"value": value}}
+        for name, value in {"first": script, "rival": "true", "same": script}.items()
+    }
+    tasks = [task(name, offer, command=None, executor=each) for name, each in executors.items()]
+    scheduler.launch(offer, *tasks)
+    assert scheduler.next("FAILURE")["status"] == expected
+    states = {}
+    while len(states) < len(tasks):
+        status = scheduler.outcome()
+        states[status["task_id"]["value"]] = status["state"]
+    assert states == {"first": "TASK_FAILED", "rival": "TASK_ERROR", "same": "TASK_FAILED"}
+
+
+def test_reconciling_a_task_that_is_being_killed(scheduler, tmp_path):
+    script = f"trap '' TERM; cd {tmp_path}; touch deaf; until [ -e done ]; do sleep 0.05; done"
+    patient = {"grace_period": {"nanoseconds": 60 * 10**9}}
+    scheduler.launch(offer := scheduler.offer(), task("t", offer, script, kill_policy=patient))
+    wait_until((tmp_path / "deaf").exists)
+    assert scheduler.call("KILL", task_id={"value": "t"}) == 202
+    assert scheduler.call("RECONCILE") == 202
+    answer = next(s for s in iter(scheduler.update, None) if "uuid" not in s)
+    (tmp_path / "done").touch()
+    assert answer["state"] == "TASK_KILLING"
+
+
+def test_listings_filter_by_id(scheduler, connection):
+    agent_id = scheduler.offer()["agent_id"]
+    for name, key, own in (
+        ("slaves", "slave_id", agent_id),
+        ("frameworks", "framework_id", scheduler.id),
+    ):
+        found = listing(connection, f"/{name}?{key}={own['value']}")[name]
+        assert [each["id"] for each in found] == [own["value"]]
+        assert not listing(connection, f"/{name}?{key}=other")[name]
 
 
 def test_other_operations_are_refused_and_time_limits_hold(scheduler):

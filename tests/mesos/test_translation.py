@@ -2,17 +2,22 @@
 
 import json
 from contextlib import suppress
+from dataclasses import replace
+from types import SimpleNamespace
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from offerd.core.books.records import AgentInfo
 from offerd.core.resources import EMPTY, Entry, Ranges, Resources
+from offerd.core.status import Status, TaskState
 from offerd.errors import Forbidden, Invalid
 from offerd.master.access.records import Kind, Principal
 from offerd.mesos import messages
 from offerd.mesos.frameworks import decode_subscribe
-from offerd.mesos.resources import decode_resources, encode_resource
+from offerd.mesos.resources import decode_resources, encode_attributes, encode_resource
+from offerd.mesos.statuses import encode_status
 from offerd.mesos.tasks import Setting, decode_task
 from tests.mesos.wire import scalar, task
 
@@ -75,6 +80,40 @@ def translate(document):
 def test_what_is_offered_can_be_asked_for_exactly(resources, refined):
     sent = json.loads(json.dumps([encode_resource(entry, refined) for entry in resources]))
     assert decode_resources(map(messages.Resource.model_validate, sent)) == resources
+
+
+def test_an_attribute_is_a_scalar_only_if_it_reads_the_same():
+    texts = ["0", "100", "-1.5", "01", "1.10", "1.0", "1e3", "nan"]
+    offered = encode_attributes({text: text for text in texts})
+    assert [each["name"] for each in offered if each["type"] == "SCALAR"] == texts[:3]
+
+
+@pytest.mark.parametrize(
+    ("state", "said", "able", "expected"),
+    [
+        (TaskState.RUNNING, "TASK_STARTING", [], "TASK_STARTING"),
+        (TaskState.FAILED, "TASK_ERROR", [], "TASK_ERROR"),
+        (TaskState.LOST, "TASK_DROPPED", ["PARTITION_AWARE"], "TASK_DROPPED"),
+        (TaskState.LOST, "TASK_GONE", ["PARTITION_AWARE"], "TASK_GONE"),
+        (TaskState.LOST, "TASK_GONE", [], "TASK_LOST"),
+    ],
+)
+def test_an_executors_state_and_time_are_passed_on(state, said, able, expected):
+    status = Status(state, details=json.dumps({"state": said, "timestamp": 12.5}))
+    booked = SimpleNamespace(ended_ms=1, agent_id="a", executor_id="e")
+    sent = encode_status("t", status, booked, able)
+    assert (sent["state"], sent["timestamp"]) == (expected, 12.5)
+
+
+def test_a_running_executor_may_name_a_role_that_is_no_longer_offered():
+    resources = [scalar("cpus", 1, role="eng")]
+    executor = {"executor_id": {"value": "e"}, "command": {"value": "x"}, "resources": resources}
+    sent = task("t", {"agent_id": {"value": "a"}}, command=None, executor=executor)
+    info = messages.TaskInfo.model_validate(sent)
+    with pytest.raises(Invalid, match="not in the offer"):
+        decode_task(info, SETTING)
+    spec = decode_task(info, replace(SETTING, running_executors=frozenset("e")))
+    assert spec.executor.resources.scalars == {"cpus": 1000}
 
 
 def test_the_undamaged_call_translates():

@@ -26,7 +26,7 @@ class Acceptance:
         self._shell, self._subscriber, self._call = shell, subscriber, call
         self._framework = shell.state.framework(subscriber.id)
         self._task_ids: set[str] = set()
-        self._executor_ids: set[str] = set()
+        self._first_tasks: dict[str, events.TaskSpec] = {}  # By executor id.
 
     def carry_out(self) -> None:
         operations, own = self._call.operations, self._framework.offers
@@ -57,7 +57,10 @@ class Acceptance:
     def _launch(self, tasks: Sequence[messages.TaskInfo], held: Sequence[Offer]) -> None:
         """Firm and revocable offers go to the core in an accept each."""
         unix_user = self._shell.registry.unix_user_of(self._framework.info.principal)
-        setting = Setting(self._subscriber.info, unix_user, held[0].agent.info)
+        agent = held[0].agent.info
+        roles = frozenset(entry.role for offer in held for entry in offer.resources)
+        running = frozenset(name for host, name in self._framework.executors if host == agent.id)
+        setting = Setting(self._subscriber.info, unix_user, agent, roles, running)
         offers = {lent: [o for o in held if o.seat.borrows == lent] for lent in (True, False)}
         left = {lent: sum((o.resources for o in own), EMPTY) for lent, own in offers.items()}
         good: dict[bool, list[tuple[messages.TaskInfo, events.TaskSpec]]] = {True: [], False: []}
@@ -86,16 +89,18 @@ class Acceptance:
         if not spec.resources.scalars:
             raise Invalid("a task must ask for some amount, such as of cpus")
         self._shell.state.quota.roles.check_time_limit(offer.seat.role, spec.time_limit_ms)
-        for part in with_new_executors(offer, [spec]):
-            if isinstance(part, events.TaskSpec) or part.id not in self._executor_ids:
-                if (cut := take(left, part.resources)) is None:
-                    raise Invalid(
-                        f"it needs {part.resources}, and the offer has {left or 'nothing'} left"
-                    )
-                left -= cut
+        first = self._first_tasks.get(spec.executor.id) if spec.executor else None
+        # After a first task, the executor is only compared: it has been paid for.
+        parts = with_new_executors(offer, [first, spec] if first else [spec])
+        for part in [spec] if first else parts:
+            if (cut := take(left, part.resources)) is None:
+                raise Invalid(
+                    f"it needs {part.resources}, and the offer has {left or 'nothing'} left"
+                )
+            left -= cut
         self._task_ids.add(spec.name)
         if spec.executor:
-            self._executor_ids.add(spec.executor.id)
+            self._first_tasks.setdefault(spec.executor.id, spec)
         return left
 
     def _fail(self, tasks: Iterable[messages.TaskInfo], why: str) -> None:

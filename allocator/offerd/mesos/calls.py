@@ -14,7 +14,7 @@ from offerd.master.shell import Shell
 from offerd.mesos import messages
 from offerd.mesos.accepts import Acceptance, refuse_ms
 from offerd.mesos.statuses import MASTER, derive_uuid, encode_status
-from offerd.mesos.subscribers import Subscriber
+from offerd.mesos.subscribers import Subscriber, is_killing
 
 Arguments = TypeVar("Arguments")
 
@@ -97,4 +97,6 @@ def _report(shell: Shell, subscriber: Subscriber, names: Iterable[str]) -> None:
     for name in names:
         task = known.get(name)
         status = encode_status(name, task.status if task else UNKNOWN, task, subscriber.able)
+        if task and is_killing(subscriber, task) and task.status.state is not TaskState.UNREACHABLE:
+            status["state"] = "TASK_KILLING"
         shell.mesos.send_statuses(subscriber.id, [status | marks])

@@ -14,15 +14,20 @@ from offerd.mesos.subscription import MESOS_VERSION
 Query = Mapping[str, str]
 
 
-def _slaves(shell: Shell, _: Query) -> Object:
-    return {"slaves": list(map(_agent, shell.state.agents))}
+def _slaves(shell: Shell, query: Query) -> Object:
+    wanted = query.get("slave_id")
+    return {"slaves": [_agent(a) for a in shell.state.agents if wanted in (None, a.info.id)]}
 
 
-def _frameworks(shell: Shell, _: Query) -> Object:
+def _frameworks(shell: Shell, query: Query) -> Object:
     past: dict[str, list[Task]] = {}
     for task in shell.state.past_tasks.values():
         past.setdefault(task.framework_id, []).append(task)
-    listed = [_framework(each, past.get(key, [])) for key, each in shell.state.frameworks.items()]
+    listed = [
+        _framework(each, past.get(key, []))
+        for key, each in shell.state.frameworks.items()
+        if query.get("framework_id", key) == key
+    ]
     return {"frameworks": listed, "completed_frameworks": []}
 
 
@@ -39,7 +44,7 @@ def _tasks(shell: Shell, query: Query) -> Object:
     return {"tasks": list(map(_task, tasks[start : start + limit]))}
 
 
-def _state(shell: Shell, query: Query) -> Object:
+def _state(shell: Shell, _: Query) -> Object:
     leader, active = shell.store.leader, sum(agent.connected for agent in shell.state.agents)
     return {
         "version": MESOS_VERSION,
@@ -47,8 +52,8 @@ def _state(shell: Shell, query: Query) -> Object:
         **({"leader": f"master@{leader.mesos}"} if leader else {}),
         "activated_slaves": active,
         "deactivated_slaves": len(shell.state.agents.by_id) - active,
-        **_slaves(shell, query),
-        **_frameworks(shell, query),
+        **_slaves(shell, {}),
+        **_frameworks(shell, {}),
     }
 
 

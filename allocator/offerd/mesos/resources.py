@@ -50,10 +50,15 @@ def encode_resource(entry: Entry, refined: bool = False) -> Object:
     return message
 
 
+def _is_scalar(text: str) -> bool:
+    """`01` and `1.10` are not: as numbers they would read otherwise."""
+    return bool(_NUMBER.fullmatch(text)) and f"{float(text):.3f}".rstrip("0").rstrip(".") == text
+
+
 def encode_attributes(attributes: Mapping[str, str]) -> list[Object]:
     return [
         {"name": name, "type": "SCALAR", "scalar": {"value": float(text)}}
-        if _NUMBER.fullmatch(text)
+        if _is_scalar(text)
         else {"name": name, "type": "TEXT", "text": {"value": text}}
         for name, text in attributes.items()
     ]

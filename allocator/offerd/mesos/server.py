@@ -56,6 +56,7 @@ class Api:
         self.app = web.Application(middlewares=[self._refusals], client_max_size=MAX_BODY_BYTES)
         for prefix in ("", "/master"):
             self.app.router.add_post(f"{prefix}/api/v1/scheduler", self._scheduler)
+            self.app.router.add_post(f"{prefix}/api/v1", self._operator)
             self.app.router.add_get(f"{prefix}/version", _version)
             self.app.router.add_get(f"{prefix}/health", self._health)
             for name in LISTINGS:
@@ -106,6 +107,12 @@ class Api:
             raise Unreachable("the stream ended before it began; subscribe again")
         await wire.end()
         return wire.response
+
+    async def _operator(self, request: web.Request) -> web.Response:
+        self._door.identify(request)
+        raise web.HTTPNotImplemented(
+            text="the operator API is not supported; use the offerd command, or GET /state\n"
+        )
 
     async def _listing(self, request: web.Request) -> web.Response:
         with self._serving(request) as (shell, caller):

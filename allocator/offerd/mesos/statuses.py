@@ -26,9 +26,16 @@ _CAUSES: dict[str, tuple[str, str, str]] = {
     Reason.AGENT_LOST: ("GONE", "MASTER", "AGENT_REMOVED"),
     Reason.UNKNOWN_TASK: ("UNKNOWN", "MASTER", "TASK_UNKNOWN"),
 }
+_FINER_STATES = {  # Than the core's. An executor may report them.
+    TaskState.RUNNING: ("TASK_STARTING",),
+    TaskState.FAILED: ("TASK_ERROR",),
+    TaskState.LOST: ("TASK_DROPPED", "TASK_GONE"),
+}
 
 
 def state_name(status: Status) -> str:
+    if (said := _executors_own(status).get("state")) in _FINER_STATES.get(status.state, ()):
+        return str(said)
     by_cause = _CAUSES[status.reason][0] if status.reason in _CAUSES else ""
     return f"TASK_{by_cause or status.state.name}"
 
@@ -50,11 +57,10 @@ def encode_status(name: str, status: Status, task: Task | None, able: Container[
         message["message"] = f"Command exited with status {status.exit_code}"
     if task is None:
         return message
-    message["timestamp"] = (task.ended_ms or now_ms()) / 1000
     said = _executors_own(status)
-    if said.get("state") == "TASK_STARTING" and status.state is TaskState.RUNNING:
-        message["state"] = "TASK_STARTING"
-    elif said.get("state") == "TASK_KILLING" and "TASK_KILLING_STATE" in able:
+    is_dated = type(said.get("timestamp")) in (int, float)
+    message["timestamp"] = said["timestamp"] if is_dated else (task.ended_ms or now_ms()) / 1000
+    if said.get("state") == "TASK_KILLING" and "TASK_KILLING_STATE" in able:
         message["state"] = "TASK_KILLING" if status.state is TaskState.RUNNING else message["state"]
     message = said | message | {"agent_id": {"value": task.agent_id}}
     message.pop("uuid", None)

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 from offerd.core import effects, events
 from offerd.core.books.parties import Offer
 from offerd.core.books.records import AgentInfo, Task
-from offerd.core.status import Status, TaskState
+from offerd.core.status import Reason, Status, TaskState
 from offerd.errors import OfferdError
 from offerd.master.clock import now_ms
 from offerd.master.streams import Peers
@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from offerd.mesos.messages import FrameworkInfo, Object
 
 _OFFERS_PER_EVENT = 1000
+_SIGNAL_BASE = 128  # Agents report signal N as a shell does.
 
 
 def record(kind: str, payload: Object | None = None) -> bytes:
@@ -99,7 +100,7 @@ class Subscribers:
     def _update(self, subscriber: Subscriber, task: Task, status: Status) -> None:
         message = encode_status(task.name, status, task, subscriber.able)
         if message["source"] != MASTER:
-            if status.state is TaskState.RUNNING and _is_killing(subscriber, task):
+            if status.state is TaskState.RUNNING and is_killing(subscriber, task):
                 self._killing(task)  # Or a late or repeated RUNNING would follow KILLING.
             elif status.state is not TaskState.STAGING:
                 self._post(subscriber, task, message | {"uuid": derive_uuid(task, status)})
@@ -123,7 +124,7 @@ class Subscribers:
 
     def _killing(self, task: Task) -> None:
         subscriber = self.known.get(task.framework_id)
-        if subscriber and _is_killing(subscriber, task):
+        if subscriber and is_killing(subscriber, task):
             running = Status(TaskState.RUNNING)
             message = encode_status(task.name, running, task, subscriber.able)
             killing = {"state": "TASK_KILLING", "uuid": derive_uuid(task, running, "killing")}
@@ -153,7 +154,7 @@ class Subscribers:
         del self.known[framework_id]
 
 
-def _is_killing(subscriber: Subscriber, task: Task) -> bool:
+def is_killing(subscriber: Subscriber, task: Task) -> bool:
     """A custom executor says so itself."""
     is_dying = task.kill_requested and task.ended_ms is None and not task.executor_id
     return is_dying and "TASK_KILLING_STATE" in subscriber.able
@@ -168,8 +169,10 @@ def _naming(executor: Task) -> Object:
 
 def _wait_status(status: Status) -> int:
     """As `waitpid` gives it."""
-    code = status.exit_code
-    return -1 if code is None else code << 8
+    if (code := status.exit_code) is None:
+        return -1
+    is_signal = code > _SIGNAL_BASE and status.reason != Reason.EXITED
+    return code - _SIGNAL_BASE if is_signal else code << 8
 
 
 def _encode_offer(offer: Offer, subscriber: Subscriber) -> Object:

@@ -1,17 +1,21 @@
 """Turns a Mesos task into the core's, or says why it cannot run as it is written."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from offerd.core.books.records import AgentInfo
 from offerd.core.command import DEFAULT_GRACE_SECONDS, Command
 from offerd.core.events import ExecutorSpec, TaskSpec
+from offerd.core.names import DEFAULT_ROLE
+from offerd.core.resources import Resources
 from offerd.errors import Invalid
 from offerd.mesos import messages
 from offerd.mesos.frameworks import capabilities, to_ms
 from offerd.mesos.resources import decode_resources, encode_attributes
 
 _NANO = 1e-9
+# Only the agent knows the path.
+_NAME_SANDBOX = 'export MESOS_SANDBOX="$OFFERD_SANDBOX" MESOS_DIRECTORY="$OFFERD_SANDBOX"'
 
 
 @dataclass(frozen=True, slots=True)
@@ -21,6 +25,8 @@ class Setting:
     framework: messages.FrameworkInfo
     unix_user: str
     agent: AgentInfo
+    offered_roles: frozenset[str] = frozenset()  # Those of the offers' reservations.
+    running_executors: frozenset[str] = frozenset()
 
 
 def is_revocable(task: messages.TaskInfo) -> bool:
@@ -38,6 +44,8 @@ def decode_task(task: messages.TaskInfo, setting: Setting) -> TaskSpec:
         if getattr(task, field):
             raise Invalid(f"a task's {field} is not supported")
     resources = decode_resources(task.resources)
+    _check_roles(resources, setting)
+    resources = _plain(resources)
     if "gpus" in resources.counts and "GPU_RESOURCES" not in capabilities(setting.framework):
         raise Invalid("a task with gpus needs a framework with the GPU_RESOURCES capability")
     limit_ms = None
@@ -47,7 +55,11 @@ def decode_task(task: messages.TaskInfo, setting: Setting) -> TaskSpec:
             raise Invalid("max_completion_time must be more than zero")
     name, grace = task.task_id.value, task.kill_policy.grace_period
     if task.command and not task.executor:
-        return TaskSpec(name, _decode_command(task.command, grace, setting), resources, limit_ms)
+        command = _decode_command(task.command, grace, setting)
+        if task.command.shell:
+            argv = "/bin/sh", "-c", f'{_NAME_SANDBOX}; exec "$@"', "sh", *command.argv
+            command = replace(command, argv=argv)
+        return TaskSpec(name, command, resources, limit_ms)
     if task.executor and not task.command:
         executor = _decode_executor(task.executor, setting)
         stop = Command(executor.command.argv[:1], kill_grace_seconds=_seconds(grace))
@@ -61,6 +73,9 @@ def _decode_executor(executor: messages.ExecutorInfo, setting: Setting) -> Execu
     _check_container(executor.container)
     if any(each.revocable is not None for each in executor.resources):
         raise Invalid("an executor on revocable resources is not supported")
+    resources = decode_resources(executor.resources)
+    if executor.executor_id.value not in setting.running_executors:
+        _check_roles(resources, setting)
     agent, framework = setting.agent, setting.framework.as_given()
     details = {
         "executor_info": executor.as_given() | {"framework_id": framework["id"]},
@@ -74,8 +89,22 @@ def _decode_executor(executor: messages.ExecutorInfo, setting: Setting) -> Execu
     return ExecutorSpec(
         executor.executor_id.value,
         _decode_command(executor.command, executor.shutdown_grace_period, setting),
-        decode_resources(executor.resources),
+        _plain(resources),
         json.dumps(details),
+    )
+
+
+def _check_roles(resources: Resources, setting: Setting) -> None:
+    for name, _, role in Resources(resources.scalars):
+        if role != DEFAULT_ROLE and role not in setting.offered_roles:
+            raise Invalid(f"it needs {name} of the role {role!r}, which is not in the offer")
+
+
+def _plain(resources: Resources) -> Resources:
+    """The core meets a plain amount from reservations first, which a later task may have named."""
+    return Resources.of(
+        entry._replace(role=DEFAULT_ROLE) if isinstance(entry.value, int) else entry
+        for entry in resources
     )
 
 
