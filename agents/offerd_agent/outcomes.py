@@ -1,6 +1,5 @@
 """From what the launcher saw to what the master is told."""
 
-import math
 import signal
 from dataclasses import replace
 
@@ -23,7 +22,7 @@ def status_of(event: Message) -> Status:
         case {"lease_expired": True}:
             return EXPIRED
         case {"returncode": int(code), "over_limit_mib": limit_mib}:
-            message = _over_limit(limit_mib, event["usage"]["peak_mem"])
+            message = f"exceeded its own memory limit of {limit_mib:.10g} MiB"
             # It can have outlived the child that the kernel killed, and exited with 0.
             exit_code = _exit_code(code or -signal.SIGKILL)
             return Status(TaskState.FAILED, exit_code, Reason.OUT_OF_MEMORY, message)
@@ -46,15 +45,6 @@ def status_of(event: Message) -> Status:
         case {"error": str(message), "exit_code": int(code)}:
             return Status(TaskState.FAILED, code, Reason.START_FAILED, message)
     return LOST
-
-
-def _over_limit(limit_mib: float, peak_mib: float) -> str:
-    """How much it would have gone on to use is unknown."""
-    enough_mib = math.ceil(max(2 * limit_mib, 1.25 * peak_mib))
-    return (
-        f"exceeded its own memory limit of {limit_mib:.10g} MiB; "
-        f"ask for more, such as --mem {enough_mib}"
-    )
 
 
 def _exit_code(returncode: int) -> int:

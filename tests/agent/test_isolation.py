@@ -60,7 +60,7 @@ async def test_only_the_task_that_outgrows_its_request_is_killed(either):
     status = await either.ended(either.launch(*hold(240), resources="mem:32"))
     assert (status.state, status.reason) == (TaskState.FAILED, Reason.OUT_OF_MEMORY)
     assert status.exit_code == 137
-    assert "limit of 32 MiB; ask for more, such as --mem " in status.message
+    assert status.message == "exceeded its own memory limit of 32 MiB"
     assert all(map(is_alive, pids))
     assert not any(map(either.outcome, neighbours))
 

@@ -1,5 +1,7 @@
 """Revocable jobs, as their users see them."""
 
+import sys
+import threading
 from dataclasses import replace
 
 import pytest
@@ -35,6 +37,31 @@ def test_run_tells_of_an_eviction_and_follows_the_next_attempt(running_cluster, 
     logs = running_cluster.cli("logs", job_id)
     assert logs.stdout == "attempt 2\n"
     assert "the output of attempt 2 follows" in logs.stderr
+
+
+def test_a_firm_run_waits_for_a_slow_loan_and_shows_its_output(running_cluster, client, tmp_path):
+    lingers = f'trap "" TERM; touch "$0.ready"; {AWAIT_FILE}'
+    client.submit(["sh", "-c", lingers, str(tmp_path / "go")], cpus=4, revocable=True)
+    wait_until((tmp_path / "go.ready").exists)
+    with background(running_cluster, tmp_path, "run", "--cpus", "4", "echo", "firm") as run:
+        waits = "waits for revocable tasks to leave"
+        [task] = wait_until(lambda: [t for t in client.tasks().tasks if waits in t.message])
+        for id in (task.id, task.job_id):
+            assert waits in client.explain(id).summary
+        assert [(each.stdout, each.error) for each in client.logs(task.id)] == [(b"", "")]
+        followed = client.logs(task.id, follow=True)
+        threading.Timer(0.5, (tmp_path / "go").touch).start()
+        assert b"".join(each.stdout for each in followed) == b"firm\n"
+        assert run.exit_code() == 0
+        assert run.stdout == "firm\n"
+        assert "cannot read" not in run.stderr
+
+
+def test_running_out_of_memory_brings_one_suggestion(running_cluster):
+    hog = "import time; held = b'x' * 2**27; time.sleep(600)"
+    result = running_cluster.cli("run", "--mem", "32", "--", sys.executable, "-c", hog)
+    assert "exceeded its own memory limit of 32 MiB" in result.stderr
+    assert result.stderr.count("--mem") == 1
 
 
 def test_use_is_shown_beside_the_request_and_a_better_one_suggested(

@@ -9,7 +9,7 @@ from offerd.core.resources import parse_resources
 from offerd.core.sizing import suggest_request
 from offerd.core.status import Reason, Status, TaskState, Usage
 from tests.core.books import lasting_books
-from tests.core.harness import DurableHarness, Harness
+from tests.core.harness import DurableHarness, Harness, rules
 from tests.core.loans import REVOCABLE, bury, dying, gang, launched, report
 
 HOST = "cpus:8;mem:8192;gpus:4;ports:[1-4]"
@@ -144,6 +144,32 @@ def test_a_firm_task_that_is_killed_while_it_waits_never_starts():
     cluster.send(events.JobKilled("firm"))
     assert bury(cluster) == 2
     assert launched(cluster) == ["cpus:8"]
+
+
+def test_a_time_limit_starts_once_the_victims_have_left():
+    cluster = lent_to(["cpus:8"], harness=DurableHarness)
+    cluster.job("firm", "cpus:8", rules=rules(time_limit=5))
+    [firm] = cluster.running("firm")
+    cluster.advance(8)
+    assert bury(cluster) == 1
+    assert launched(cluster) == ["firm"]
+    cluster.advance(4)
+    assert not firm.kill_requested
+    cluster.advance(1)
+    assert firm.kill_cause.message == "it ran past its time limit of 5s"
+
+
+def test_with_the_gate_off_no_memory_is_lent_under_pressure():
+    cluster = Harness(gate={"mode": "off"})
+    cluster.agent("a", "cpus:8;mem:1000")
+    report(cluster, "a", mean=950, resource="mem")
+    cluster.job("loan", "cpus:1;mem:10", rules=REVOCABLE)
+    assert not launched(cluster)
+    explained = cluster.explain("cpus:1;mem:10", rules=REVOCABLE)
+    assert "over 90% of its memory is in use" in str(explained.rejections)
+    assert explained.advice[0].endswith("With the gate off, only what nobody has booked is lent.")
+    report(cluster, "a", mean=800, resource="mem")
+    assert launched(cluster) == ["loan"]
 
 
 def test_a_firm_task_that_is_lost_with_its_victim_is_not_started():

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from offerd.core.books.records import Job, Task
 from offerd.core.status import Reason
 from offerd.master.lookup import Unplaced, id_of
+from offerd.master.views.work import is_deferred
 from offerd.v1.agent_pb2 import OutputChunk
 from offerd.v1.operator_pb2 import ReadLogsResponse
 
@@ -83,6 +84,9 @@ class OutputRelay:
     async def _relay_task(
         self, task: Task, follow: bool, send: Send, reads: asyncio.Semaphore
     ) -> None:
+        if not await self._reaches_agent(task, follow):
+            await _pass_on(task, OutputChunk(complete=True), follow, send)
+            return
         offsets = (0, 0)
         while True:
             async with reads:
@@ -98,6 +102,16 @@ class OutputRelay:
                 offsets = offsets[0] + covered[0], offsets[1] + covered[1]
             elif not (chunk and waits):
                 await asyncio.sleep(_RETRY_SECONDS)
+
+    async def _reaches_agent(self, task: Task, follow: bool) -> bool:
+        """An agent knows nothing of a task that waits for revocable ones to leave."""
+        while is_deferred(self._shell.state, task):
+            if not follow or task.kill_requested:
+                return False
+            await asyncio.sleep(_RETRY_SECONDS)
+            if task.status.state.terminal and task.kill_requested and task.started_ms is None:
+                return False
+        return True
 
     def _is_live(self, task: Task) -> bool:
         agent = self._shell.state.agents.by_id.get(task.agent_id)

@@ -55,10 +55,22 @@ def launch(state: State, task: Task) -> None:
     agent = state.agents.by_id[task.agent_id]
     if agent.lent and not task.revocable and _must_wait(state, agent, task):
         agent.deferred[task] = None
+        if not task.executor_id:  # An executor's limit is tied to those of its tasks.
+            state.time_limits.cancel(task)
     else:
         agent.deferred.pop(task, None)
+        _restart_time_limit(state, task)
         command = task.command or state.jobs[task.job_id].command
         state.emit(Launch(task, command, task_environment(state, task)))
+
+
+def _restart_time_limit(state: State, task: Task) -> None:
+    """If it was put off. The launch moves with the deadline, as the limit is the span between."""
+    if task.deadline_ms is not None and task not in state.time_limits and not task.kill_requested:
+        task.deadline_ms += state.now_ms - task.launched_ms
+        task.launched_ms = state.now_ms
+        state.time_limits.set(task, task.deadline_ms)
+        state.emit(Save(task))
 
 
 def _must_wait(state: State, agent: Agent, task: Task) -> bool:

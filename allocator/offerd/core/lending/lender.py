@@ -53,9 +53,18 @@ class Lender:
         for name in GATED:
             total, seen = totals.get(name, 0), self.outlook(agent, name)
             credit[name][agent.slot] = self._ceiling(name, seen, total) - total if seen else 0
+        if self.is_short_of_memory(agent) and not self.outlook(agent, "mem"):
+            credit["mem"][agent.slot] = -totals.get("mem", 0)
         credit["gpus"][agent.slot] = -agent.withheld.get("gpus", 0)
         since_ms = (agent.reported_ms or 0) - (agent.evicted_ms or 0)
         self._table.flags["evicted"][agent.slot] = bool(agent.evicted_ms) and since_ms < _SHUNNED_MS
+
+    def is_short_of_memory(self, agent: Agent) -> bool:
+        """Whatever the gate's mode, the agent would evict a new loan at once."""
+        mem = agent.load.get("mem")
+        if mem is None or not mem.fresh or mem.history is None:
+            return False
+        return mem.history.latest > self.budgets["mem"].threshold * mem.summary.capacity
 
     def outlook(self, agent: Agent, name: str) -> Outlook | None:
         """It is kept until the next `notice`, since new bookings do not change it."""

@@ -20,7 +20,8 @@ from offerd.core.runner.roster import runner_id
 from offerd.core.state import State
 from offerd.core.status import TaskState
 from offerd.errors import Invalid
-from offerd.master.lookup import Subject, Unplaced
+from offerd.master.lookup import Subject, Unplaced, id_of
+from offerd.master.views.work import AWAITS_LOANS, is_deferred
 from offerd.v1 import operator_pb2
 
 _BEYOND_LIMIT = "it is beyond its role's limit, so it borrows: "
@@ -41,14 +42,14 @@ def explain_subject(state: State, subject: Subject) -> operator_pb2.ExplainRespo
             preface = _BEYOND_LIMIT if seat.borrows and not job.rules.revocable else ""
             if held_back := why_held_back(state, job):
                 preface = f"{held_back}; otherwise, "
-            return explain_ask(state, ask, job.pending, preface if job.pending else _NOT_WAITING)
+            return explain_ask(state, ask, job.pending, _job_preface(state, job, preface))
         case Task() if subject.requeued:
             return explain_subject(state, state.jobs[subject.job_id])
         case Task():
             shape = Resources(dict(subject.resources.counts))
-            agent, doing = state.agents.by_id.get(subject.agent_id), f"is {subject.status.state}"
-            if agent and subject in agent.deferred:
-                doing = f"starts once {agent.evicting} evicted tasks have left {agent.info.name}"
+            doing = f"is {subject.status.state}"
+            if is_deferred(state, subject):
+                doing = f"{AWAITS_LOANS} {subject.agent_name}"
             elif subject.status.state is TaskState.STAGING and "gpus" in shape.counts:
                 doing = _AWAITS_GPU
             ask = Ask(shape, subject.role, rules=Rules(revocable=subject.revocable))
@@ -56,6 +57,14 @@ def explain_subject(state: State, subject: Subject) -> operator_pb2.ExplainRespo
         case Framework():
             seats = subject.all_seats
             return _explain_seat(state, next((each for each in seats if each.waiting), seats[0]))
+
+
+def _job_preface(state: State, job: Job, if_pending: str) -> str:
+    deferred = (task for agent in state.agents for task in agent.deferred if task.job_id == job.id)
+    if task := next(deferred, None):
+        rest = f"of the rest, {if_pending}" if job.pending else "of one more such task, "
+        return f"{id_of(task)} {AWAITS_LOANS} {task.agent_name}; {rest}"
+    return if_pending if job.pending else _NOT_WAITING
 
 
 def explain_hypothetical(

@@ -1,6 +1,7 @@
 """Tasks, and the progress of jobs."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from itertools import chain
 from typing import NamedTuple
 
@@ -16,6 +17,7 @@ from offerd.master.lookup import Subject, Unplaced, id_of
 from offerd.v1 import operator_pb2
 
 _PENDING = Status(TaskState.PENDING)
+AWAITS_LOANS = "waits for revocable tasks to leave"
 
 
 class Listing(NamedTuple):
@@ -54,25 +56,34 @@ def _unplaced(job: Job, first: int) -> Iterator[Unplaced]:
     return (Unplaced(job, index) for index in range(first, job.count))
 
 
+def is_deferred(state: State, task: Task) -> bool:
+    agent = state.agents.by_id.get(task.agent_id)
+    return agent is not None and task in agent.deferred
+
+
 def describe_task(state: State, task: Task | Unplaced) -> operator_pb2.Task:
     if isinstance(task, Unplaced):
         return _describe_waiting(task, task.job, ())
     if task.requeued:
         return _describe_waiting(task, state.jobs[task.job_id], (*task.earlier, task.as_attempt()))
+    status, deadline_ms = task.status, task.deadline_ms
+    if is_deferred(state, task):
+        status = replace(status, message=f"it {AWAITS_LOANS}")
+        deadline_ms = deadline_ms if task in state.time_limits else None
     return operator_pb2.Task(
         id=id_of(task),
         name=state.jobs[task.job_id].name if task.job_id in state.jobs else task.name,
         job_id=task.job_id,
         framework=task.framework_name,
         role=task.role,
-        status=wire.encode_status(task.status),
+        status=wire.encode_status(status),
         agent=task.agent_name,
         resources=wire.encode_resources(task.resources),
         launched_at=task.launched_ms / 1000,
         started_at=_seconds(task.started_ms),
         ended_at=_seconds(task.ended_ms),
         hostname=task.hostname,
-        deadline_at=_seconds(task.deadline_ms),
+        deadline_at=_seconds(deadline_ms),
         revocable=task.revocable,
         attempt=task.attempt,
         earlier=map(_describe_attempt, task.earlier),
@@ -170,7 +181,8 @@ def list_jobs(state: State) -> list[Job]:
 
 def describe_job(state: State, job: Job) -> operator_pb2.Job:
     if job.ended_ms is None:
-        job_state = "running" if job.live else "pending"
+        wants_nothing = job.service is not None and not job.service.replicas
+        job_state = "running" if job.live or wants_nothing else "pending"
     else:
         job_state = "killed" if job.killed else "finished" if job.succeeded else "failed"
     service = None

@@ -44,6 +44,8 @@ class CanLend(Predicate):
             return "what the task names is not free"
         short = f"can lend {describe(name, max(lender.lendable(agent, name), 0))}"
         seen, ratio = lender.outlook(agent, name), query.state.settings.lending.max_ratio
+        if seen is None and name == "mem" and lender.is_short_of_memory(agent):
+            return f"{short}: over {lender.budgets[name].threshold:.0%} of its memory is in use"
         if seen is None:
             return f"{short}: the rest is booked, and no measurement shows it unused"
         booked = booked_in_all(agent, name) + needs[name]
@@ -58,6 +60,11 @@ class CanLend(Predicate):
         )
 
     def advice(self, query: Query, agents: Sequence[Agent]) -> str:
+        if query.state.settings.gate.mode == "off":
+            return (
+                "Ask for less, or run it as firm work. "
+                "With the gate off, only what nobody has booked is lent."
+            )
         warm_up = format_duration(query.state.settings.gate.warm_up_ms)
         return (
             f"Ask for less, run it as firm work, or wait: a task counts at its request for its "
