@@ -176,3 +176,12 @@ def test_a_key_is_its_principals_own_and_lasts_as_long_as_its_job():
     }
     h.finish(*h.running("bob"))
     assert list(h.state.job_keys) == [("bob", "nightly")]
+
+
+def test_a_job_killed_before_all_its_tasks_started_is_rerun_only_whole(h):
+    job = h.job("j", "cpus:4", count=3, retries=2)
+    h.send(JobKilled("j"))
+    bury(h)
+    h.refuses(JobRerun("j", 0), Invalid, "rerun the whole job")
+    h.send(JobRerun("j"))
+    assert (job.killed, job.live, job.pending) == (None, 1, 2)

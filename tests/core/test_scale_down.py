@@ -8,6 +8,7 @@ import pytest
 from offerd.core.books.records import Service
 from offerd.core.events import AgentDisconnected, AgentRemoved, Drained, ScaleDownAdvised, Undrained
 from offerd.core.shrink.analysis import Analysis
+from offerd.core.shrink.waiting import waiting_kinds
 from offerd.core.status import TaskState
 from offerd.master.views import scale_down
 from tests.core.harness import Harness, rules
@@ -273,3 +274,51 @@ def test_the_random_clusters_have_tasks_to_move_and_agents_to_keep():
     assert {"no room", "destination", "guarantee"} <= {
         c for a in advices for c in causes(a).values()
     }
+
+
+def test_agents_stay_for_a_gang_that_waits():
+    cluster = Harness()
+    cluster.agents(3, "cpus:4")
+    cluster.agent("small", "cpus:2")
+    job_on(cluster, "a0", "cpus:3")
+    cluster.job("g", "cpus:3", count=3, rules=rules(gang=3))
+    advice = advise(cluster)
+    assert causes(advice) == {"a0": "busy", "a1": "wanted", "a2": "wanted"}
+    assert names(advice.moves) == ["small"]
+
+
+@pytest.mark.parametrize(
+    "wish",
+    [
+        {"rules": rules(require="host=a0")},
+        {"rules": rules(gang=3), "count": 3},
+        {"rules": rules(gang=2, revocable=True), "count": 2},
+        {"role": "capped"},
+    ],
+)
+def test_no_agent_stays_for_work_that_it_would_not_help(wish):
+    cluster = Harness()
+    cluster.agents(2, "cpus:4")
+    cluster.role("capped", limit="cpus:4")
+    cluster.job("first", "cpus:4", role="capped", rules=rules(require="host=a0"))
+    assert cluster.job("second", "cpus:3", **wish).pending
+    assert names(advise(cluster).moves) == ["a1"]
+
+
+def test_an_agent_stays_for_a_replica_whose_restart_is_paused():
+    cluster = Harness()
+    cluster.agents(2, "cpus:4")
+    job = cluster.job("web", "cpus:1", service=Service(1), rules=rules(require="host=a0"))
+    cluster.finish(*cluster.running(), state=TaskState.FAILED)
+    assert (job.pending, job.live) == (1, 0)
+    assert causes(advise(cluster)) == {"a0": "wanted"}
+
+
+def test_waiting_work_is_looked_at_once_for_each_kind():
+    cluster = Harness()
+    cluster.agent("a", "cpus:4")
+    for number in range(20):
+        cluster.job(f"j{number}", f"cpus:{3 + number % 2}")
+    steps = list(waiting_kinds(cluster.state))
+    assert len(list(filter(None, steps))) == 2
+    assert steps.count(None) >= 19, "it can pause after each request"

@@ -121,3 +121,10 @@ def test_a_value_of_any_type_is_sent_or_refused_by_its_key(tmp_path, key, value)
 def test_the_manual_has_every_key():
     manual = (ROOT / "docs" / "jobs.md").read_text()
     assert [key for key in KEYS if f"`{key}`" not in manual] == []
+
+
+def test_an_inline_table_may_hold_names_that_are_keys_too(tmp_path):
+    text = "command = 'true'\nenv = { key = 'a', count = '3' }  # Not [env]."
+    assert read_job(write(tmp_path, text))["env"] == {"key": "a", "count": "3"}
+    with pytest.raises(Invalid, match=r"write env = \{ key = "):
+        read_job(write(tmp_path, "command = 'true'\n [ 'env' ]\nkey = 'a'"))

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from offerd import Conflict, Invalid, Unreachable
+from offerd import Conflict, Invalid, NotFound, Unreachable
 from tests.cli.shell import AWAIT_FILE, background, refusal, rows
 from tests.live import wait_until
 
@@ -156,3 +156,39 @@ def test_run_ships_a_directory_and_keeps_outputs(site, client, tmp_path):
     assert not (tmp_path / "out").exists()
     assert client.fetch(json.loads(result.stdout)["id"], tmp_path).ok
     assert (tmp_path / "out").read_text() == "wanted\n"
+
+
+@pytest.mark.parametrize(
+    "other", [{"at_most_once": True}, {"kill_signal": "INT"}, {"kill_grace": 77}]
+)
+def test_a_key_tells_jobs_apart_by_how_they_are_stopped(client, other):
+    client.submit("true", key="stopping")
+    with pytest.raises(Conflict, match="different"):
+        client.submit("true", key="stopping", **other)
+
+
+def test_after_takes_no_short_text_for_an_id(client):
+    client.wait(first := client.submit("true"))
+    with pytest.raises(NotFound, match="no job has the name"):
+        client.submit("true", after=first[:5])
+    client.wait(second := client.submit("true", after=first[:6]))
+    assert client.progress(second).finished == 1
+
+
+def test_a_name_leads_to_a_task_and_a_typo_to_the_name(client):
+    client.wait(job := client.submit("true", name="sweep.v2", count=2))
+    (task,) = client.tasks("sweep.v2.1").tasks
+    assert task.id == f"{job}.1"
+    with pytest.raises(NotFound, match=r"did you mean 'sweep\.v2'"):
+        client.tasks("swep.v2")
+
+
+def test_a_dry_run_checks_what_would_be_shipped(client, tmp_path):
+    spec = {"command": "true", "ship": tmp_path / "code", "key": "shipped"}
+    spec["ship"].mkdir()
+    (link := spec["ship"] / "link").symlink_to(tmp_path)
+    with pytest.raises(Invalid, match="outside the directory"):
+        client.dry_run(spec)
+    link.unlink()
+    job = client.submit_job(spec)
+    assert client.dry_run(spec).existing_id == job.id

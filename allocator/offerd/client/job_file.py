@@ -1,6 +1,7 @@
 """Reads a job file, and names the key at fault."""
 
 import os
+import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, cast
@@ -21,7 +22,7 @@ def read_job(path: str | Path) -> JobSpec:
     for key in ("ship", "cwd"):
         if isinstance(spec.get(key), str) and spec[key]:
             spec[key] = _locate(spec[key], path.parent)
-    problems = [*_repeats(document), *_problems(spec)]
+    problems = [*_repeats(document), *_swallowed(document, path), *_problems(spec)]
     if problems:
         raise Invalid("\n".join(f"{path}: {problem}" for problem in problems[:_MOST_PROBLEMS]))
     return cast(JobSpec, spec)
@@ -44,6 +45,26 @@ def _repeats(document: Mapping[str, Any]) -> Iterator[str]:
             yield f"{_spelled(key)} is given twice, once as {key}"
 
 
+def _swallowed(document: Mapping[str, Any], path: Path) -> Iterator[str]:
+    for key, value in document.items():
+        if _spelled(key) in _TABLES and (inner := _job_keys_in(value)) and _has_header(path, key):
+            yield (
+                f"{inner[0]} stands under [{key}], and so is part of it; move it above that line, "
+                f"or if it belongs there, write {key} = {{ {inner[0]} = ... }}"
+            )
+
+
+def _has_header(path: Path, table: str) -> bool:
+    if not path.is_file():
+        return True  # A pipe cannot be read again.
+    header = rf"""^[ \t]*\[[ \t]*["']?{table}["']?[ \t]*\]"""
+    return bool(re.search(header, path.read_text(encoding="utf-8-sig"), re.MULTILINE))
+
+
+def _job_keys_in(value: object) -> list[str]:
+    return [each for each in value if _spelled(each) in KEYS] if isinstance(value, dict) else []
+
+
 def _problems(spec: Mapping[str, Any]) -> list[str]:
     """Each key is tried alone, so that one reading finds every bad one."""
     problems = [problem for key, value in spec.items() if (problem := _problem(key, value))]
@@ -56,10 +77,7 @@ def _problems(spec: Mapping[str, Any]) -> list[str]:
 
 
 def _problem(key: str, value: object) -> str:
-    inner = [each for each in value if _spelled(each) in KEYS] if isinstance(value, dict) else []
-    if inner and key in _TABLES:
-        return f"{inner[0]} stands under [{key}], and so is part of it; move it above that line"
-    if inner and key not in KEYS:
+    if (inner := _job_keys_in(value)) and key not in KEYS:
         return f"a job file has no table [{key}]; write {inner[0]} and the other keys at the top"
     try:
         check_keys([key])

@@ -1,6 +1,7 @@
 """Finds what a user means by an id, which may be cut short."""
 
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -45,7 +46,7 @@ def find(state: State, text: str) -> Subject:
     ]
     if not candidates:
         names = [each.info.name for each in state.frameworks.values()]
-        hint = suggest(text, [*list(state.jobs)[-1000:], *names[-1000:]])
+        hint = suggest(text, [*list(state.jobs)[-1000:], *names[-1000:], *_job_names(state, text)])
         raise NotFound(f"no job, task or framework has an id that starts with {text!r}{hint}")
     return _only(text, candidates)
 
@@ -57,17 +58,21 @@ def find_work(state: State, text: str) -> Job | Task | Unplaced:
     return subject
 
 
-def find_job(state: State, text: str, principal: str, user: str = "") -> Job:
+def find_job(
+    state: State, text: str, principal: str, user: str = "", shortest_prefix: int = 0
+) -> Job:
     """As `find`, but a name means the caller's latest job of that name."""
     own = (job for job in state.jobs.values() if job.principal == principal)
     own = (job for job in own if not user or job.user == user)
     if text not in state.jobs and (named := [job for job in own if job.name == text]):
         return max(named, key=lambda job: job.serial)
-    try:
-        subject = find(state, text)
-    except NotFound:
-        hint = suggest(text, {job.name for job in list(state.jobs.values())[-1000:]})
-        raise NotFound(f"no job has the name or the id {text!r}{hint}") from None
+    subject = None
+    if text in state.jobs or not 0 < len(text.strip()) < shortest_prefix:
+        with suppress(NotFound):
+            subject = find(state, text)
+    if subject is None:
+        hint = suggest(text, _job_names(state, text))
+        raise NotFound(f"no job has the name or the id {text!r}{hint}")
     if not isinstance(subject, Job):
         raise Invalid(f"{text!r} is not a job")
     return subject
@@ -107,6 +112,10 @@ def owner_of(subject: Subject) -> str:
     if isinstance(subject, Unplaced):
         return subject.job.principal
     return subject.info.principal if isinstance(subject, Framework) else subject.principal
+
+
+def _job_names(state: State, other_than: str) -> list[str]:
+    return sorted({job.name for job in list(state.jobs.values())[-1000:]} - {other_than})
 
 
 def _starting(keys: Iterable[str], prefix: str) -> list[str]:

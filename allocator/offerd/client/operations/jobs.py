@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Generator, Iterator
 from contextlib import closing
+from hashlib import sha256
 from typing import Any, Unpack
 
 from offerd.client import views
@@ -51,6 +52,11 @@ class JobCalls(FileCalls):
         """Check a job, and say where its tasks would start. Nothing is shipped or queued."""
         request = _request(spec)
         request.dry_run = True
+        if directory := spec.get("ship"):
+            from offerd.client.shipping import pack
+
+            packed = pack(directory, as_texts("exclude", spec.get("exclude", ())))
+            request.bundle = sha256(packed).hexdigest()  # A key's job is compared by it.
         return views.DryRun.decode(self._ask(lambda stub, **how: stub.SubmitJob(request, **how)))
 
     def scale(self, id: str, replicas: int) -> views.Scaled:

@@ -129,6 +129,8 @@ def rerun(state: State, event: JobRerun) -> None:
     cancelled = job.cancelled if event.index is None else 0
     if not again and not cancelled:
         raise Invalid(f"job {job.id} has no such task that has failed, and is still remembered")
+    if job.cancelled > cancelled:  # It would stay killed, and so give the task no retries.
+        raise Invalid(f"job {job.id} was killed before all its tasks started; rerun the whole job")
     if len(again) % (job.rules.gang or 1):
         raise Invalid(f"part of a gang of job {job.id} ended too long ago to be remembered")
     job.after = _unmet(state, job)

@@ -7,10 +7,12 @@ import numpy as np
 from offerd.core.books.parties import Agent
 from offerd.core.books.records import Task
 from offerd.core.placement.candidates import Pick
+from offerd.core.placement.feasibility import room_when_empty
 from offerd.core.placement.predicates import count_fits, rejections
 from offerd.core.resources import Quantities, describe
 from offerd.core.shrink.advice import Advice
 from offerd.core.shrink.shadow import Shadow
+from offerd.core.shrink.waiting import waiting_kinds
 from offerd.core.state import State
 
 Objection = tuple[str, str]
@@ -23,11 +25,13 @@ class Analysis:
         self._shadow = Shadow(state)
         self._settings = state.settings.scale_down
         self._hosting: dict[Agent, Agent] = {}  # Each destination, and the first that needs it.
+        self._wanted: dict[int, str] = {}  # By slot, the first that waits and could use it.
 
     def steps(self) -> Iterator[None]:
         """Each step is short. The real state may change between two."""
         shadow, unneeded = self._shadow, self._real.unneeded.since_ms
         yield from shadow.copy_agents()
+        yield from self._find_wanted()
         held = self._real.holds.held_agents
         candidates = []
         for agent, original in shadow.originals.items():
@@ -55,6 +59,19 @@ class Analysis:
                 yield from self._try_moving(agent)
             yield
 
+    def _find_wanted(self) -> Iterator[None]:
+        table = self._shadow.state.agents
+        unwanted = table.in_service
+        for found in waiting_kinds(self._real):
+            if found:
+                who, ask = found
+                slots = np.flatnonzero(unwanted & (room_when_empty(table, ask) > 0))
+                self._wanted.update(dict.fromkeys(slots.tolist(), who))
+                unwanted[slots] = False
+                if not unwanted.any():
+                    return
+            yield
+
     def _objection(self, agent: Agent) -> Objection | None:
         if agent.drain or not agent.connected:
             return "out of service", f"it is {self._shadow.originals[agent].state}"
@@ -69,6 +86,8 @@ class Analysis:
                 return "unmovable", f"moving {task.name} would stop its whole gang"
             if task.at_most_once:
                 return "unmovable", f"{task.name} is to run at most once"
+        if who := self._wanted.get(agent.slot):
+            return "wanted", f"{who} waits, and could use it"
         return None
 
     def _lack_of_room(self, agent: Agent) -> Objection | None:

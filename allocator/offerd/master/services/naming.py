@@ -8,7 +8,11 @@ from offerd.master.services.guard import Call
 
 
 def as_id(call: Call, text: str) -> str:
-    """The id of the caller's latest job of this name. Any other text is left as it is."""
+    """The id of the caller's latest job of this name, or of its task NAME.N. Else the text."""
     with suppress(NotFound, Invalid):
         return find_job(call.shell.state, text, call.principal.id).id
+    name, _, index = text.rpartition(".")
+    if index.isdecimal():
+        with suppress(NotFound, Invalid):
+            return f"{find_job(call.shell.state, name, call.principal.id).id}.{index}"
     return text

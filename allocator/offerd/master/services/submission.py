@@ -33,6 +33,8 @@ from offerd.v1 import operator_pb2 as api
 
 log = logging.getLogger(__name__)
 
+_SHORTEST_AFTER = 6  # Of an id. Less is more likely a name, such as "db", whose job is missing.
+
 
 class SubmissionCalls:
     @rpc
@@ -143,17 +145,18 @@ def _decode_job(request: api.SubmitJobRequest, call: Call) -> Job:
 
 def _predecessor(call: Call, text: str, user: str) -> str:
     try:
-        return find_job(call.shell.state, text, call.principal.id, user).id
+        return find_job(call.shell.state, text, call.principal.id, user, _SHORTEST_AFTER).id
     except (NotFound, Invalid) as error:
         raise type(error)(f"after: {error}") from None
 
 
 def _essence(job: Job) -> tuple[object, ...]:
-    """The environment is left out, as it differs from one shell to the next."""
+    """The environment differs between shells, and `after` and replicas change as a job runs."""
     size = None if job.service else job.count
     work = job.command.argv, job.command.cwd, job.bundle, job.outputs
     pace = job.max_running, job.retries, job.priority
-    return job.name, job.role, job.shape, size, job.rules, work, pace
+    ending = job.command.at_most_once, job.command.kill_signal, job.command.kill_grace_seconds
+    return job.name, job.role, job.shape, size, job.rules, work, pace, ending
 
 
 def _kill(call: Call, subject: Subject) -> int:
