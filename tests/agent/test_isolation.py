@@ -52,8 +52,8 @@ def launch_revocable(master, *argv, **options):
 async def test_only_the_task_that_outgrows_its_request_is_killed(either):
     """Failure 14, with 32 MiB for each GiB."""
     neighbours = [
-        either.launch(*hold(45), resources="mem:64"),
-        launch_revocable(either, *hold(140), resources="mem:160"),
+        either.launch(*hold(36), resources="mem:64"),
+        launch_revocable(either, *hold(120), resources="mem:160"),
         either.launch(*hold(50)),  # It asks for no memory, and has no limit.
     ]
     pids = [(await either.pids(each))[0] for each in neighbours]

@@ -131,6 +131,8 @@ def test_every_rule_flag_reaches_the_master(running_cluster):
         "scorer": "pack",
         "gang": 2,
         "time_limit_seconds": 900,
+        "revocable": False,
+        "profile": None,
     }
     assert (explanation["fits"], explanation["rejected"]) == (2, {"constraints": 1})
 

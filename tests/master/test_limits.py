@@ -23,13 +23,17 @@ from tests.sdk.support import SMALL, mark, next_event, until
         ({"name": "n" * 201}, Invalid, "limit is 200"),
         ({"role": "/".join("r" * 17)}, Invalid, "limit is 16"),
         ({"count": 100_000_001}, Invalid, "100,000,000"),
-        ({"name": "n" * rpc.MAX_MESSAGE_BYTES}, OverLimit, f"max .*{rpc.MAX_MESSAGE_BYTES}"),
     ],
-    ids=["name", "role depth", "tasks of a job", "message"],
+    ids=["name", "role depth", "tasks of a job"],
 )
 def test_a_job_past_a_fixed_limit(client, options, error, limit):
     with pytest.raises(error, match=limit):
         client.submit(["true"], **options)
+
+
+def test_a_message_past_the_limit(client):
+    with pytest.raises(OverLimit, match=f"max .*{rpc.MAX_MESSAGE_BYTES}"):
+        client.tasks("n" * rpc.MAX_MESSAGE_BYTES)
 
 
 async def test_too_many_tasks_in_one_call(client):

@@ -139,7 +139,7 @@ def test_a_job_is_in_doubt_only_if_the_master_took_it(scripted):
         master.refusals, master.submits = [("other", "the commit failed", "")] * 2, 0
         with pytest.raises(Unreachable, match="commit failed\nThe job may have been queued"):
             client.submit(["true"])
-        assert master.submits == 2  # Its key makes one repeat safe.
+        assert master.submits == 1
 
 
 def test_a_submit_that_never_left_goes_to_the_next_leader(scripted):

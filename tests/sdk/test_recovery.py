@@ -85,9 +85,10 @@ async def test_heartbeats_keep_an_idle_stream_open(cluster):
         Framework("mute", connection=mute_connection),
     ):
         # The master gives up on the later of the two streams, which shows that its time is up.
+        idle_before, mute_before = proxy.connections, mute_proxy.connections
         mute_proxy.stall("up")
-        await until(lambda: mute_proxy.connections > 1)
-        assert (proxy.connections, listed(cluster, idle.id).state) == (1, "active")
+        await until(lambda: mute_proxy.connections > mute_before)
+        assert (proxy.connections, listed(cluster, idle.id).state) == (idle_before, "active")
 
 
 async def stall_an_accept(proxy, framework, cluster, tmp_path):
