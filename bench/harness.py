@@ -1,77 +1,82 @@
-"""Repeats benchmarks in turn with their floors, and sums up the samples."""
+"""Repeats benchmarks in turn, and holds the medians of their figures against targets."""
 
 import gc
 import json
 import subprocess
 import sys
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import median
+from typing import Any
 
 PEERS = Path(__file__).resolve().parents[2] / "shared" / "peers"
 
-Sample = tuple[str, float]  # A row's name, and its seconds.
+Sample = tuple[str, float]  # A figure's name, which ends in its unit, and its value.
 
 
 @dataclass(frozen=True, slots=True)
 class Benchmark:
-    """One pass of `measure` gives a sample for each of its rows."""
+    """One pass of `measure` gives a sample of each of its figures."""
 
     name: str
     measure: Callable[[], Iterable[Sample]]
-    floor: Callable[[], float]  # The seconds of the barest code for like work.
-    target: float  # The most floors that a row may take.
+    most_passes: int = sys.maxsize  # For one that takes minutes.
 
 
 @dataclass(frozen=True, slots=True)
-class Spread:
-    median: float
-    least: float
-    most: float
+class Target:
+    """A bound on the median of `figure`, or on that divided by the median of `per`."""
 
-    @staticmethod
-    def of(samples: Sequence[float]) -> "Spread":
-        return Spread(median(samples), min(samples), max(samples))
+    figure: str
+    per: str = ""
+    at_least: float | None = None
+    at_most: float | None = None
 
 
 @dataclass(frozen=True, slots=True)
 class Result:
     name: str
-    value: float  # The median time over the floor's.
-    target: float
-    met: bool
-    seconds: Spread
-    floor_seconds: Spread
+    value: float
+    target: float | None = None
+    met: bool | None = None
+    samples: Sequence[float] = ()
 
 
-def run(benchmarks: Sequence[Benchmark], repeats: int) -> list[Result]:
-    """Interleave everything, so that a noisy minute falls on rows and floors alike."""
-    samples: dict[tuple[Benchmark, str], list[float]] = defaultdict(list)
-    floors: dict[Benchmark, list[float]] = defaultdict(list)
-    for repeat in range(1, repeats + 1):
+def run(benchmarks: Sequence[Benchmark], passes: int) -> Iterable[Sample]:
+    """Interleave everything, so that a noisy minute falls on offerd, peers and floors alike."""
+    for number in range(1, passes + 1):
         for benchmark in benchmarks:
-            print(f"{benchmark.name}: pass {repeat} of {repeats}", file=sys.stderr)
-            gc.collect()  # The last pass's cluster is not this one's garbage.
-            floors[benchmark].append(benchmark.floor())
-            for row, seconds in benchmark.measure():
-                samples[benchmark, row].append(seconds)
-    return [
-        _result(benchmark, row, Spread.of(seconds), Spread.of(floors[benchmark]))
-        for (benchmark, row), seconds in samples.items()
-    ]
+            if number <= benchmark.most_passes:
+                print(f"pass {number} of {passes}: {benchmark.name}", file=sys.stderr)
+                gc.collect()  # The last pass's cluster is not this one's garbage.
+                yield from benchmark.measure()
 
 
-def _result(benchmark: Benchmark, row: str, seconds: Spread, floor: Spread) -> Result:
-    value, target = seconds.median / floor.median, benchmark.target
-    return Result(f"{benchmark.name}, {row}", value, target, value <= target, seconds, floor)
+def judge(samples: Iterable[Sample], targets: Sequence[Target]) -> list[Result]:
+    """Every figure, and then each target whose figures were measured."""
+    figures: dict[str, list[float]] = defaultdict(list)
+    for name, value in samples:
+        figures[name].append(value)
+    medians = {name: median(values) for name, values in figures.items()}
+    results = [Result(name, medians[name], samples=values) for name, values in figures.items()]
+    measured = (t for t in targets if t.figure in medians and (not t.per or t.per in medians))
+    return results + [_verdict(target, medians) for target in measured]
 
 
-def floor_round(agents: int, frameworks: int) -> float:
-    """The CPU seconds of a bare DRF loop, at its best of five."""
-    program = PEERS / "floor_round.py"
-    if not program.exists():
-        sys.exit(f"bench: the floor to compare with is missing: {program}")
-    output = subprocess.check_output([sys.executable, program, str(agents), str(frameworks)])
-    return float(json.loads(output)["floor_s"])
+def _verdict(target: Target, medians: Mapping[str, float]) -> Result:
+    name, value = target.figure, medians[target.figure]
+    if target.per:
+        name, value = f"{name} / {target.per}", value / medians[target.per]
+    if target.at_least is not None:
+        return Result(f"{name}: at least", value, target.at_least, value >= target.at_least)
+    return Result(f"{name}: at most", value, target.at_most, value <= target.at_most)
+
+
+def run_peer(program: str, *arguments: object) -> dict[str, Any]:
+    """Run one of the programs that measure a peer or a floor, and return its line of JSON."""
+    if not (PEERS / program).exists():
+        sys.exit(f"bench: the program to compare with is missing: {PEERS / program}")
+    command = [sys.executable, PEERS / program, *map(str, arguments)]
+    return json.loads(subprocess.check_output(command).splitlines()[-1])

@@ -3,11 +3,11 @@
 import tempfile
 import time
 from pathlib import Path
+from statistics import median
 from typing import Annotated
 
 import typer
 
-from bench.harness import Spread
 from tests.live import Cluster
 from tests.mesos.wire import OPEN_DOOR, Scheduler, task
 
@@ -35,10 +35,10 @@ def main(tasks: Annotated[int, typer.Option(min=1, help="One after another.")] =
                 samples = [time_start(scheduler, Path(directory, f"t{n}")) for n in range(tasks)]
         finally:
             cluster.stop()
-    ms = Spread.of(samples)
+    ms = median(samples)
     print(
-        f"ACCEPT to start: median {ms.median:.1f} ms ({ms.least:.1f}-{ms.most:.1f}); "
-        f"target {TARGET_MS} ms, {'met' if ms.median <= TARGET_MS else 'missed'}"
+        f"ACCEPT to start: median {ms:.1f} ms ({min(samples):.1f}-{max(samples):.1f}); "
+        f"target {TARGET_MS} ms, {'met' if ms <= TARGET_MS else 'missed'}"
     )
 
 
