@@ -155,6 +155,7 @@ class MasterLink:
             self._obey(message, reads)
 
     def _obey(self, message: ConnectResponse, reads: OutputReads) -> None:
+        self.masters.spread_seconds = message.spread_seconds
         self.dialogue.obey(message, clock_ms())
         for read in message.reads:
             reads.add(read)

@@ -31,6 +31,7 @@ class Masters:
         self.connection = self._read()
         self.address = self.connection.masters[0]
         self.rounds = 0  # That have failed since a leader last answered.
+        self.spread_seconds = 0.0  # The larger the herd that lost the master, the longer.
         self._learned: Sequence[str] = ()
         self._failures: dict[str, Unreachable] = {}  # Of this round, by address.
         self._last_round: dict[str, Unreachable] = {}
@@ -74,14 +75,18 @@ class Masters:
 
     def failed(self, error: Unreachable) -> float:
         """Move `address` on, and return the seconds to wait before trying it."""
-        if self._lost_at is None:
+        is_first = self._lost_at is None
+        if is_first:
             self._lost_at = self._clock()
+        spread = self.spread_seconds
+        if spread:  # Or a herd's attempts take all the time that the master needs to recover.
+            spread = random.uniform(0 if is_first else spread / 2, spread)
         self._failures[self.address] = error
         if error.leader or self._named == self.address:  # One that failed must be named afresh.
             self._named = error.leader
         if untried := [each for each in self._known() if each not in self._failures]:
             self.address = untried[0]
-            return 0.0
+            return spread if is_first else 0.0
         self._last_round, self._failures = self._failures, {}
         self._last_round_began, self._round_began = self._round_began, self.seconds_lost
         self.rounds += 1
@@ -91,7 +96,7 @@ class Masters:
             self._pause, _EAGER_PAUSE if self.seconds_lost < EAGER_SECONDS else _LONGEST_PAUSE
         )
         self._pause = 2 * pause
-        return random.uniform(pause / 2, pause)  # Or a new leader is met by everyone at once.
+        return max(spread, random.uniform(pause / 2, pause))  # Or all would come at once.
 
     def refresh(self) -> bool:
         """Read the connection's file again, and say whether it has changed."""

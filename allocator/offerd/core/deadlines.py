@@ -1,6 +1,6 @@
 """Things that fall due. A cancelled one leaves nothing behind."""
 
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Hashable, Iterator
 from typing import Generic, TypeVar
 
@@ -46,6 +46,28 @@ class Deadlines(Generic[Key]):
                 if self._due_ms.get(key) == due_ms:  # Acting on one may have cancelled another.
                     self.cancel(key)
                     yield key
+
+
+class Expiries(Generic[Key]):
+    """Deadlines that are set in the order in which they fall due, and so need no sorting."""
+
+    def __init__(self) -> None:
+        self._due_ms: OrderedDict[Key, int] = OrderedDict()
+
+    @property
+    def next_ms(self) -> int | None:
+        return next(iter(self._due_ms.values()), None)
+
+    def set(self, key: Key, due_ms: int) -> None:
+        self._due_ms[key] = due_ms
+        self._due_ms.move_to_end(key)
+
+    def cancel(self, key: Key) -> None:
+        self._due_ms.pop(key, None)
+
+    def pop_due(self, now_ms: int) -> Iterator[Key]:
+        while (due_ms := self.next_ms) is not None and due_ms <= now_ms:
+            yield self._due_ms.popitem(last=False)[0]
 
 
 class PacedDeadlines(Deadlines[Key]):

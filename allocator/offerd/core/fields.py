@@ -1,6 +1,7 @@
 """Field types for settings, scenarios and stored records."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Annotated, Any
 
 from pydantic import (
@@ -27,6 +28,8 @@ from offerd.errors import Invalid
 
 MAX_WEIGHT = 1_000_000
 
+_parse_shared = lru_cache(maxsize=1024)(parse_resources)  # Stored tasks have few shapes.
+
 
 class Model(BaseModel):
     """A table in a file that people write."""
@@ -46,7 +49,7 @@ def _resources(value: object) -> Resources:
     if isinstance(value, Resources):
         return value
     if isinstance(value, str):
-        return parse_resources(value)
+        return _parse_shared(value)
     raise Invalid(f'resources are text such as "cpus:4;mem:8G", not {value!r}')
 
 

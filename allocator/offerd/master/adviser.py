@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING
 
 from offerd.core.events import ScaleDownAdvised
 from offerd.core.shrink.analysis import Analysis
+from offerd.master.slices import in_slices
 
 if TYPE_CHECKING:
     from offerd.master.shell import Shell
 
-_SLICE_SECONDS = 0.005
 _REST_RATIO = 20  # However large the cluster, the analysis takes a twentieth of the time at most.
 
 
@@ -30,11 +30,8 @@ class Adviser:
 
     async def advise(self) -> None:
         async with self._turn:
-            analysis, due = Analysis(self._shell.state), time.monotonic() + _SLICE_SECONDS
-            for _ in analysis.steps():
-                if time.monotonic() > due:
-                    await asyncio.sleep(0)
-                    due = time.monotonic() + _SLICE_SECONDS
+            analysis = Analysis(self._shell.state)
+            await in_slices(analysis.steps())
             await asyncio.sleep(0)  # Taking the advice on is a slice of its own.
             self._shell.apply(ScaleDownAdvised(analysis.advice))
             await asyncio.sleep(0)

@@ -15,6 +15,7 @@ from offerd.master.access.tls import Tls
 from offerd.master.clock import now_ms
 from offerd.master.dashboard.routes import FILES, Answer, Dashboard, Visit, serve_file
 from offerd.master.office import Office
+from offerd.master.slices import in_slices
 from offerd.rpc import LEADER
 
 OPEN_ROUTES = frozenset({"/healthz", "/metrics", *FILES})  # `metrics.token` closes the second.
@@ -104,6 +105,7 @@ async def _answer(answer: Answer, request: web.Request) -> web.Response:
 async def _metrics(request: web.Request) -> web.Response:
     office = request.app[_OFFICE]
     with suppress(Unreachable):  # Then the metrics say that it does not lead.
+        await in_slices(office.shell.state.lender.catching_up())
         await office.shell.catch_up()
     body = generate_latest(office.metrics.registry)
     return web.Response(body=body, headers={"Content-Type": CONTENT_TYPE_LATEST})

@@ -106,7 +106,6 @@ def _longest_wait_ms(state: State, seat: Seat) -> int:
 
 def _resources(state: State) -> Iterator[Metric]:
     table = state.agents
-    state.lender.catch_up()
     total, unused, free = (
         {name: columns.of(name).sum() / MILLI for name in table.total}
         for columns in (table.total, table.unused, table.free)

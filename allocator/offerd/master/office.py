@@ -34,6 +34,7 @@ class Office:
         self.trouble = ""  # Why the last term ended, until another begins or another master leads.
         self._check_store = check_store
         self._shell: Shell | None = None
+        self._opening: asyncio.Event | None = None  # While a term's state is being rebuilt.
 
     @property
     def shell(self) -> Shell:
@@ -47,6 +48,10 @@ class Office:
         refusal = Unreachable(f"{self.member.address} is a standby; the leader is {leader.address}")
         refusal.leader = leader.address
         raise refusal
+
+    async def wait_while_opening(self) -> None:
+        if self._opening:
+            await self._opening.wait()
 
     async def run(self) -> None:
         """Only `Invalid` ends this: state or settings that no retry would cure."""
@@ -62,6 +67,7 @@ class Office:
             except Exception as error:
                 self._note(f"the master failed, and rebuilds its state: {error!r}", error)
             finally:
+                self._end_opening()
                 if shell := self._shell:
                     self._shell = None
                     shell.end(Unreachable(self.trouble or "the master is stopping"))
@@ -74,6 +80,7 @@ class Office:
         await self._check_store(self.store)  # Another cluster's leader would admit a candidate.
         await self.store.lead()
         await self._check_store(self.store)  # A standby may have waited for months.
+        self._opening = asyncio.Event()
         shell = await open_shell(self.config, self.store, self.metrics)
         await run_together(shell.run(), self._take_office(shell))
 
@@ -83,6 +90,7 @@ class Office:
             self._retire_other_masters(shell)
         await shell.committed()
         self._shell, self.trouble = shell, ""
+        self._end_opening()
         log.info("leading", extra={"epoch": shell.state.epoch})
         await run_together(
             shell.agents.keep_alive(shell.flush_soon),
@@ -91,6 +99,11 @@ class Office:
             shell.adviser.run(),
             shell.collect_garbage(),
         )
+
+    def _end_opening(self) -> None:
+        if self._opening:
+            self._opening.set()
+            self._opening = None
 
     async def _follow_store(self, shell: Shell) -> None:
         while True:

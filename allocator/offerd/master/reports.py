@@ -1,26 +1,33 @@
 """An agent's load report, as the core takes it."""
 
 from offerd.core.events import LoadReported
-from offerd.core.gate.load import GATED, Contention, History, Summary
+from offerd.core.gate.load import Contention, History, Summary
 from offerd.v1.agent_pb2 import LoadReport
 from offerd.wire import given_fields
 
+_Parts = dict[str, float]  # By launch.
+
 
 def decode_load(agent_id: str, report: LoadReport) -> LoadReported:
-    summaries, histories = {}, {}
-    launches = list(report.launches)
-    for name in GATED:
-        if report.HasField(name):
-            now = getattr(report, name)
-            firm = {each.launch_id: getattr(each, name) for each in launches if not each.revocable}
-            loans = {each.launch_id: getattr(each, name) for each in launches if each.revocable}
-            summaries[name] = Summary(
-                now.capacity, now.mean, now.deviation, now.forecast, firm, loans
-            )
-        if report.HasField("cpus_history" if name == "cpus" else "mem_history"):
-            past = getattr(report, f"{name}_history")
-            parts = {each.launch_id: getattr(each, f"history_{name}") for each in launches}
-            histories[name] = History(past.mean, past.deviation, past.peak, past.latest, parts)
+    """It runs for every report, so it reads each field once."""
+    cpus: tuple[_Parts, _Parts] = {}, {}  # Of firm tasks, and of revocable ones.
+    mem: tuple[_Parts, _Parts] = {}, {}
+    past_cpus, past_mem = {}, {}
+    for each in report.launches:
+        launch_id, revocable = each.launch_id, each.revocable
+        cpus[revocable][launch_id], mem[revocable][launch_id] = each.cpus, each.mem
+        past_cpus[launch_id], past_mem[launch_id] = each.history_cpus, each.history_mem
+    given = given_fields(report)
+    summaries = {
+        name: Summary(now.capacity, now.mean, now.deviation, now.forecast, *parts)
+        for name, parts in (("cpus", cpus), ("mem", mem))
+        if (now := given.get(name)) is not None
+    }
+    histories = {
+        name: History(past.mean, past.deviation, past.peak, past.latest, parts)
+        for name, parts in (("cpus", past_cpus), ("mem", past_mem))
+        if (past := given.get(f"{name}_history")) is not None
+    }
     known = given_fields(report.contention)
     contention = Contention(**known) if known else None
     return LoadReported(agent_id, summaries, contention, report.busy_gpus, histories)

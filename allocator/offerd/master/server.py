@@ -41,6 +41,7 @@ async def serve(config: MasterConfig, data_dir: Path) -> AsyncIterator[Connectio
 
 
 async def _start(stack: AsyncExitStack, config: MasterConfig, data_dir: Path) -> Connection:
+    tune_garbage_collector()  # Rebuilding a large state would set it off again and again.
     # The ports come first, so that a master that cannot have them leaves no trace.
     tls = load_tls(config.tls, data_dir)
     check_advertised(config.advertise, tls)

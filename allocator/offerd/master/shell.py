@@ -10,7 +10,7 @@ from typing import Any
 from offerd.core import effects
 from offerd.core.allocator import Allocator
 from offerd.core.books.records import Record
-from offerd.core.events import Event, MasterStalled
+from offerd.core.events import Event, LoadReported, MasterStalled
 from offerd.core.state import State
 from offerd.errors import OfferdError, Unreachable
 from offerd.master.access.registry import Registry
@@ -30,6 +30,7 @@ from offerd.mesos.subscribers import Subscribers
 from offerd.v1 import agent_pb2, framework_pb2
 
 _REPORTS_PER_HEARTBEAT = 3  # Answering every report would cost half as much again as taking it.
+_REPORT_BATCH_MS = 50
 _COLLECT_SECONDS = 600
 _PULSE_MS = 500  # While anyone is absent the master wakes this often, to notice its own stalls.
 
@@ -98,15 +99,24 @@ class Shell:
         return [member.address for member in self.store.members]
 
     def apply(self, event: Event) -> None:
+        self.flush_soon()
+        self._handle(event)
+
+    def take_report(self, event: LoadReported) -> None:
+        """Nobody waits for its answer, so the reports of a moment share one round."""
+        self._handle(event)
+        self._wake_by(self.state.now_ms + _REPORT_BATCH_MS)
+
+    def _handle(self, event: Event) -> None:
         if self._end:
             raise self._end
-        self.flush_soon()
         try:
             self._core.handle(event, self._read_clock())
         except OfferdError:
             raise
         except Exception as error:
             self._bug = error  # The books may be half changed, so none of this may be stored.
+            self.flush_soon()
             raise Unreachable(f"the master failed, and rebuilds its state: {error!r}") from None
 
     def keep(self, record: codec.Stored, kept: bool = True) -> None:
@@ -122,6 +132,8 @@ class Shell:
             await asyncio.sleep(_COLLECT_SECONDS)
             self.bundles.collect(self.state, now_ms())
             self.accounts.collect(now_ms())
+            for agent_id in self.registered_at.keys() - self.state.agents.by_id.keys():
+                del self.registered_at[agent_id]
             self.flush_soon()
 
     async def committed(self) -> None:
@@ -211,11 +223,15 @@ class Shell:
         return time_ms
 
     def _set_timer(self) -> None:
-        """An early timer is harmless, so one is only ever moved forward."""
         wake_ms = self._core.wake_at_ms
         if wake_ms is not None and any(self.state.absences):
             wake_ms = min(wake_ms, self.state.now_ms + _PULSE_MS)
-        if wake_ms is None or (self._timer and self._timer[0] <= wake_ms):
+        if wake_ms is not None:
+            self._wake_by(wake_ms)
+
+    def _wake_by(self, wake_ms: int) -> None:
+        """An early timer is harmless, so one is only ever moved forward."""
+        if self._timer and self._timer[0] <= wake_ms:
             return
         if self._timer:
             self._timer[1].cancel()

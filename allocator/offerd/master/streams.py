@@ -15,13 +15,14 @@ Outgoing = TypeVar("Outgoing")
 
 MAX_BACKLOG_BYTES = 128 * 2**20
 _ITEM_BYTES = 200  # A guess at a small item's size. Measuring would serialize it twice.
+_SLICE_STREAMS = 50
 
 
 class Stream(Generic[Outgoing]):
     """Messages are drafted as things happen, sealed as a commit starts, and released after it."""
 
     def __init__(self, message_type: type[Outgoing]) -> None:
-        self.silent_beats = 0
+        self.beats = self.silent_beats = 0
         self.most_bytes = MAX_BACKLOG_BYTES
         self.stamp: dict[str, Any] = {}  # Fields that every message carries.
         self._message_type = message_type
@@ -157,13 +158,25 @@ class Peers(Generic[Outgoing]):
 
     async def keep_alive(self, flush_soon: Callable[[], None]) -> None:
         """Silence is counted in beats, not in time, so the master's own stall is nobody's fault."""
+        loop = asyncio.get_running_loop()
         while True:
-            for _ in range(self._send_every):
-                await asyncio.sleep(self._beat_seconds)
-                for stream in self.streams.values():
-                    stream.silent_beats += 1
-                    if stream.silent_beats > MISSED_HEARTBEATS:
-                        stream.close(Unreachable("the master heard no heartbeat"))
-            for peer_id in self.streams:
+            # In slices over the whole beat: 10,000 heartbeats at once would hold launches up.
+            peer_ids, began = list(self.streams), loop.time()
+            slices = len(peer_ids) // _SLICE_STREAMS + 1
+            for number in range(slices):
+                for peer_id in peer_ids[number::slices]:
+                    self._beat(peer_id)
+                if self._drafting:
+                    flush_soon()
+                await asyncio.sleep(
+                    began + (number + 1) / slices * self._beat_seconds - loop.time()
+                )
+
+    def _beat(self, peer_id: str) -> None:
+        if stream := self.streams.get(peer_id):
+            stream.beats += 1
+            stream.silent_beats += 1
+            if stream.silent_beats > MISSED_HEARTBEATS:
+                stream.close(Unreachable("the master heard no heartbeat"))
+            elif stream.beats % self._send_every == 0:
                 self.draft(peer_id)
-            flush_soon()

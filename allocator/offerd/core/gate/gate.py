@@ -2,7 +2,7 @@
 
 from offerd.core.books.parties import Agent
 from offerd.core.books.table import AgentTable
-from offerd.core.deadlines import Deadlines
+from offerd.core.deadlines import Expiries
 from offerd.core.gate.load import GATED, Estimate, Measurement, estimate_load
 from offerd.core.gate.pressure import review_pressure
 from offerd.core.resources import MILLI
@@ -14,7 +14,7 @@ class Gate:
     def __init__(self, settings: GateSettings, table: AgentTable) -> None:
         self.settings = settings
         self.budgets = settings.budgets
-        self.deadlines: Deadlines[tuple[Agent, str]] = Deadlines()
+        self.deadlines: Expiries[tuple[Agent, str]] = Expiries()
         self._table = table
         self._headroom = {
             name: HeadroomTable(budget.threshold, budget.risk)

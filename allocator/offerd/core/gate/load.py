@@ -48,7 +48,8 @@ class History:
 
 
 def _are_sound(capacity: float, *figures: float) -> bool:
-    return capacity >= 1 / MILLI and all(0 <= x < _LARGEST_FIGURE for x in (capacity, *figures))
+    """A NaN may slip past `min`, but not past the sum."""
+    return capacity >= 1 / MILLI and min(figures) >= 0 and sum(figures, capacity) < _LARGEST_FIGURE
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,6 +1,7 @@
 """Agents register, and report their load."""
 
 from dataclasses import replace
+from typing import TypeVar
 
 from offerd.core.books.parties import Agent
 from offerd.core.books.records import AgentInfo, Task
@@ -10,7 +11,7 @@ from offerd.core.events import (
     AgentRegistered,
     LoadReported,
 )
-from offerd.core.gate.load import GATED, Measurement
+from offerd.core.gate.load import GATED, History, Measurement, Summary
 from offerd.core.handlers import absence, executors, offers, tasks
 from offerd.core.names import check_name
 from offerd.core.resources import EMPTY
@@ -18,6 +19,8 @@ from offerd.core.state import State
 from offerd.errors import Conflict, Invalid, NotYet
 
 MAX_ATTRIBUTES = 1000
+
+_Use = TypeVar("_Use", Summary, History)
 
 
 def register(state: State, event: AgentRegistered) -> None:
@@ -132,13 +135,22 @@ def report_load(state: State, event: LoadReported) -> None:
     if not agent or event.summaries.keys() - GATED or not all(p.well_formed for p in parts if p):
         return
     agent.contention, agent.busy_gpus = event.contention, event.busy_gpus
+    has_executors = any(task.executor_launch_id for task in agent.tasks.values())
     for name, summary in event.summaries.items():
-        summary = replace(summary, by_task=executors.share_out(agent, name, summary.by_task))
-        if history := event.histories.get(name):
-            history = replace(history, by_task=executors.share_out(agent, name, history.by_task))
+        history = event.histories.get(name)
+        if has_executors:
+            summary, history = (
+                _shared(agent, name, summary),
+                history and _shared(agent, name, history),
+            )
+        if history:
             state.lender.check_prediction(agent, name, history.latest, state.now_ms)
         state.gate.record(agent, name, Measurement(summary, state.now_ms, history=history))
     review_load(state, agent)
+
+
+def _shared(agent: Agent, name: str, use: _Use) -> _Use:
+    return replace(use, by_task=executors.share_out(agent, name, use.by_task))
 
 
 def review_load(state: State, agent: Agent) -> None:

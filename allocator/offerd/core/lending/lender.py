@@ -1,6 +1,7 @@
 """How much each agent can lend."""
 
 from collections import defaultdict
+from collections.abc import Iterator
 
 from offerd.core.books.parties import Agent
 from offerd.core.books.table import AgentTable, Counts
@@ -44,8 +45,15 @@ class Lender:
         self._outlooks.pop(agent, None)
 
     def catch_up(self) -> None:
+        for _ in self.catching_up():
+            pass
+
+    def catching_up(self) -> Iterator[None]:
+        """In short steps, between which the books may change."""
         for agent in list(self._outdated):
-            self.review(agent)
+            if agent in self._outdated:
+                self.review(agent)
+                yield
 
     def review(self, agent: Agent) -> None:
         self._outdated.pop(agent, None)

@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
+from random import Random
 
 import numpy as np
 
@@ -24,6 +25,7 @@ _PLACEMENTS = 5
 _MESSAGES = 3
 _EXAMPLES = 3
 _MOST_TRIED = 2048
+_MOST_ASKED = 500
 
 
 @dataclass(frozen=True, slots=True)
@@ -70,7 +72,8 @@ def explain(state: State, ask: Ask) -> Explanation:
         advice = ["Start an agent: `offerd agent --work-dir DIR`."]
         return Explanation("no agent is registered", advice=advice)
     state.quota.look_afresh()
-    state.lender.catch_up()
+    if ask.borrows:
+        state.lender.catch_up()
     query = Query(state, ask, holds_ahead(state, ask))
     fits = count_fits(query)
     counts = capacity(fits)
@@ -153,9 +156,14 @@ def _best_placements(query: Query, counts: Counts) -> list[Placement]:
 
 
 def _group(query: Query, predicate: Predicate, agents: list[Agent]) -> Rejection:
+    """Of very many agents, a sample is asked why, and stands for the rest."""
+    sample = Random(0).sample(agents, _MOST_ASKED) if len(agents) > _MOST_ASKED else agents
     names = defaultdict(list)
-    for agent in agents:
+    for agent in sample:
         names[predicate.why(query, agent)].append(agent.info.name)
     commonest = sorted(names, key=lambda message: -len(names[message]))[:_MESSAGES]
-    details = [Detail(each, len(names[each]), names[each][:_EXAMPLES]) for each in commonest]
+    details = [
+        Detail(each, len(names[each]) * len(agents) // len(sample), names[each][:_EXAMPLES])
+        for each in commonest
+    ]
     return Rejection(predicate.name, len(agents), details)

@@ -1,5 +1,6 @@
 """The agents' stream."""
 
+import asyncio
 import logging
 from functools import partial
 from weakref import WeakKeyDictionary
@@ -25,6 +26,9 @@ log = logging.getLogger(__name__)
 _AGENT_ID_DIGITS = 32
 _LONGEST_DELAY_MS = 600_000  # Further back than this, the clock was reset.
 _CONTEST_REPORTS = 12  # Three times as long as the stream of a dead host lasts.
+_REGISTRATIONS_PER_SECOND = 1000  # About as many as a master can take.
+_REGISTRATIONS_AT_ONCE = 50
+_SPREADS_PER_LEASE = 6
 
 
 class AgentService(Service, agent_pb2_grpc.AgentServiceServicer):
@@ -32,12 +36,15 @@ class AgentService(Service, agent_pb2_grpc.AgentServiceServicer):
         super().__init__(office)
         # For an open stream: the name and boot that also claim its id, and since when.
         self._rivals: WeakKeyDictionary[object, tuple[tuple[str, str], int]] = WeakKeyDictionary()
+        self._turnstile = asyncio.Semaphore(_REGISTRATIONS_AT_ONCE)
 
     @rpc
     async def Connect(self, _: object, call: Call) -> None:
         first = await call.context.read()
         if not isinstance(first, agent_pb2.ConnectRequest) or not first.HasField("register"):
             raise Invalid("an agent's first message must hold its registration")
+        async with self._turnstile:  # Or none of a herd is answered until all have given up.
+            await asyncio.sleep(0)
         shell, info = call.shell, _decode_info(first.register)
         _check_identity(call, info.name)
         if known := shell.state.agents.by_id.get(info.id):  # It would inherit that agent's tasks.
@@ -56,7 +63,7 @@ class AgentService(Service, agent_pb2_grpc.AgentServiceServicer):
         receive = partial(_receive, shell, info.id, stream)
         log.info("agent connected", extra={"agent": info.name, "resources": str(info.resources)})
         try:
-            stream.stamp["heard_clock_ms"] = first.clock_ms
+            _stamp(shell, stream, first)
             shell.agents.draft(info.id).registered.CopyFrom(_terms(shell))
             receive(first)
             await stream.run(call.context, receive)
@@ -143,13 +150,21 @@ def _terms(shell: Shell) -> agent_pb2.Registered:
     )
 
 
+def _stamp(
+    shell: Shell, stream: Stream[agent_pb2.ConnectResponse], latest: agent_pb2.ConnectRequest
+) -> None:
+    longest_seconds = shell.config.lease_ms / 1000 / _SPREADS_PER_LEASE
+    spread_seconds = min(len(shell.state.agents) / _REGISTRATIONS_PER_SECOND, longest_seconds)
+    stream.stamp = {"heard_clock_ms": latest.clock_ms, "spread_seconds": spread_seconds}
+
+
 def _receive(
     shell: Shell,
     agent_id: str,
     stream: Stream[agent_pb2.ConnectResponse],
     message: agent_pb2.ConnectRequest,
 ) -> None:
-    stream.stamp["heard_clock_ms"] = message.clock_ms
+    _stamp(shell, stream, message)
     if message.renew_lease:
         shell.agents.draft(agent_id).heard_clock_ms = message.clock_ms
         shell.flush_soon()
@@ -161,7 +176,7 @@ def _receive(
         _time_launch(shell, event)
         shell.apply(event)
     if message.HasField("load"):
-        shell.apply(decode_load(agent_id, message.load))
+        shell.take_report(decode_load(agent_id, message.load))
     for chunk in message.output:
         shell.output_reads.receive(agent_id, chunk)
     for piece in message.files:

@@ -56,11 +56,14 @@ class Doorman(grpc.aio.ServerInterceptor):
         self, continuation: Callable[[Any], Awaitable[Any]], handler_call_details: Any
     ) -> Any:
         method = handler_call_details.method
+        is_agent = method.endswith("/Connect")  # Agents come in herds.
+        if is_agent:
+            await self._office.wait_while_opening()  # Refusing them all would take longer.
         try:
             if method not in OPEN_METHODS:
                 principal = _identify(self._office, handler_call_details.invocation_metadata)
                 check_method(principal, method)
-                if not method.endswith("/Connect"):  # Agents come in herds.
+                if not is_agent:
                     self._office.call_rate.charge(principal.id, 1, now_ms())
         except OfferdError as error:
             refusal = error

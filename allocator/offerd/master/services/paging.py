@@ -5,7 +5,7 @@ from itertools import islice
 from typing import TypeVar
 
 Row = TypeVar("Row")
-_PAGE_ROWS = 500
+_PAGE_ROWS = 100
 
 
 def pages(rows: Iterable[Row]) -> Iterator[list[Row]]:
