@@ -1,5 +1,4 @@
 from collections import Counter
-from itertools import islice
 
 import pytest
 
@@ -59,9 +58,14 @@ def test_a_frameworks_weight_counts_only_among_its_siblings(sorter):
 def test_more_frameworks_buy_a_user_no_more_turns(sorter):
     leaves = {name: join(sorter, f"lab/{name[:3]}", name) for name in ("ann1", "ann2", "bob")}
     turns = Counter()
-    for name in islice(sorter.turns(Counter()), 20):
-        sorter.allocate(leaves[name], {"cpus": 1})
-        turns[name] += 1
+
+    def serve(name):
+        if any_left := turns.total() < 20:
+            sorter.allocate(leaves[name], {"cpus": 1})
+            turns[name] += 1
+        return any_left
+
+    sorter.take_turns(serve)
     assert turns == {"ann1": 5, "ann2": 5, "bob": 10}
 
 

@@ -1,7 +1,6 @@
 """The sorter against orders restated from Mesos's tests and from the DRF paper."""
 
 import json
-from collections import Counter
 
 import pytest
 
@@ -38,16 +37,14 @@ def test_order(case):
             case "expect_order":
                 expected = step.get("order_exact", step["order"])
                 assert sorter.order() == expected
-                assert order_of_turns(sorter, leaves) == expected
+                assert order_of_turns(sorter) == expected
             case unknown:
                 pytest.fail(f"unknown step {unknown}")
         sorter.validate()
 
 
-def order_of_turns(sorter, leaves):
+def order_of_turns(sorter):
     """The order that a round meets, when nobody takes anything."""
-    done, order = Counter(), []
-    for client in sorter.turns(done):
-        order.append(client)
-        done[leaves[client].parent] += 1
+    order = []
+    sorter.take_turns(order.append)
     return order

@@ -6,11 +6,10 @@ beneath one child named ".", which competes with the role's sub-roles at weight 
 
 from __future__ import annotations
 
+from bisect import bisect_left, insort
 from collections import Counter
-from collections.abc import Container, Iterator
+from collections.abc import Callable, Container, Iterator
 from typing import Generic, TypeVar
-
-from sortedcontainers import SortedList
 
 from offerd.core.resources import MILLI, Overdraft, Quantities
 
@@ -37,7 +36,7 @@ class Node(Generic[Client]):
         self.count = 0
         self.children: dict[str, Node[Client]] = {}
         self.key: tuple[float, int, str, Node[Client]] | None = None  # None while inactive.
-        self.order: SortedList[tuple[float, int, str, Node[Client]]] = SortedList()
+        self.order: list[tuple[float, int, str, Node[Client]]] = []  # The active children's keys.
         self.stale: set[Node[Client]] = set()  # Children whose key may be out of date.
 
 
@@ -81,9 +80,9 @@ class Sorter(Generic[Client]):
         while node.parent:
             if node.key is None and active:
                 node.key = self._key(node)
-                node.parent.order.add(node.key)
+                insort(node.parent.order, node.key)
             elif node.key is not None and not active and not node.order:
-                node.parent.order.remove(node.key)
+                del node.parent.order[bisect_left(node.parent.order, node.key)]
                 node.key = None
             else:
                 break
@@ -124,7 +123,7 @@ class Sorter(Generic[Client]):
         while parent := node.parent:
             held = node.held
             for name, milli in items:
-                held[name] = held.get(name, 0) + milli
+                held[name] = held[name] + milli if name in held else milli
             node.count += 1
             parent.stale.add(node)
             node = parent
@@ -144,30 +143,34 @@ class Sorter(Generic[Client]):
         own, other = next((pair for pair in paths if pair[0] is not pair[1]), (node, node))
         return self._key(own)[0] <= self._key(other)[0]
 
-    def turns(self, done: Counter[Node[Client]]) -> Iterator[Client]:
-        """Yield the first client in DRF order, again and again, until every one is `done`.
+    def take_turns(self, serve: Callable[[Client], bool]) -> None:
+        """Call `serve` with the first client in DRF order, again and again.
 
-        `done` counts, for each node, the children that want no more. They are always the first in
-        its order, because between two turns the others may only gain. So a caller may allocate to
-        the client whose turn it is, or add one to `done[its node.parent]`, and nothing else.
+        It either allocates to that client, or returns False, and then that client has no more
+        turns. Those that are done stay the first in their parent's order, because the others only
+        gain, so a count skips them.
         """
         self._notice_totals()
+        done: dict[Node[Client], int] = {}
         node = top = self._first_fork()
         while True:
-            if node.stale:
-                self._rerank(node)
-            try:
-                node = node.order[done.get(node, 0)][3]
-            except IndexError:
-                if node is top:
-                    return
+            order, skipped = node.order, done.get(node, 0)
+            if skipped < len(order):
+                if node.stale and len(order) > 1:
+                    self._rerank(node)
+                child = order[skipped][3]
+                if child.client is None:
+                    node = child
+                elif serve(child.client):
+                    node = top
+                else:
+                    done[node] = skipped + 1
+            elif node is top:
+                return
+            else:
                 assert node.parent
                 node = node.parent
-                done[node] += 1
-                continue
-            if node.client is not None:
-                yield node.client
-                node = top
+                done[node] = done.get(node, 0) + 1
 
     def _first_fork(self) -> Node[Client]:
         """Above this node there is never a choice to make."""
@@ -183,7 +186,7 @@ class Sorter(Generic[Client]):
         self._notice_totals()
         for node in self._nodes():
             active = [child for child in node.children.values() if child.key is not None]
-            assert list(node.order) == sorted(child.key for child in active if child.key)
+            assert node.order == sorted(child.key for child in active if child.key)
             assert all(child.key == self._key(child) for child in active if child not in node.stale)
             if node.parent and node.client is None:
                 assert node.children, f"{node.name} is empty"
@@ -213,11 +216,12 @@ class Sorter(Generic[Client]):
                 node.stale.update(node.children.values())
 
     def _rerank(self, node: Node[Client]) -> None:
+        order = node.order
         for child in node.stale:
-            if child.key is not None:
-                node.order.remove(child.key)
-                child.key = self._key(child)
-                node.order.add(child.key)
+            if child.key is not None and (key := self._key(child)) != child.key:
+                del order[bisect_left(order, child.key)]
+                insort(order, key)
+                child.key = key
         node.stale.clear()
 
     def _key(self, node: Node[Client]) -> tuple[float, int, str, Node[Client]]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import OrderedDict
+from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Generic, TypeVar
@@ -31,24 +31,16 @@ class Relation:
 class Side(Generic[Own, Other]):
     """One direction: each party's latest relations, the oldest first."""
 
-    def __init__(self, limit: int) -> None:
-        self.limit = limit
-        self.relations: dict[Own, OrderedDict[Other, Relation]] = {}
+    def __init__(self) -> None:
+        self.relations: defaultdict[Own, dict[Other, Relation]] = defaultdict(dict)
         self.dropped_ms: dict[Own, int] = {}  # The last time of the latest relation dropped.
 
     def find(self, own: Own, other: Other) -> Relation | None:
-        relations = self.relations.get(own)
-        return relations.get(other) if relations else None
+        return self.relations.get(own, {}).get(other)
 
-    def keep(self, own: Own, other: Other, relation: Relation) -> None:
-        relations = self.relations.get(own)
-        if relations is None:
-            relations = self.relations[own] = OrderedDict()
-        if other in relations:
-            relations.move_to_end(other)
-        relations[other] = relation
-        if len(relations) > self.limit:
-            self.dropped_ms[own] = relations.popitem(last=False)[1].last_ms
+    def drop_oldest(self, own: Own) -> None:
+        relations = self.relations[own]
+        self.dropped_ms[own] = relations.pop(next(iter(relations))).last_ms
 
     def expire(self, before_ms: int) -> None:
         for own, relations in list(self.relations.items()):
@@ -63,28 +55,33 @@ class Tracker(Generic[User, Used]):
     """The two sides share each relation, so it is known for as long as either keeps it."""
 
     def __init__(self, limit: int, lifetime_ms: int) -> None:
-        self.users: Side[User, Used] = Side(limit)
-        self.used: Side[Used, User] = Side(limit)
+        self.users: Side[User, Used] = Side()
+        self.used: Side[Used, User] = Side()
+        self._limit = limit
         self._lifetime_ms = lifetime_ms
         self._swept_ms = 0
 
     def record(self, user: User, used: Used, amounts: Quantities, now_ms: int) -> None:
-        relation = self.users.find(user, used) or self.used.find(used, user)
+        of_user, of_used = self.users.relations[user], self.used.relations[used]
+        relation = of_user.pop(used, of_used.pop(user, None))  # So that it goes to the end of both.
         if relation and self._holds(relation.last_ms, now_ms):
             relation.refresh(amounts, now_ms)
         else:
             relation = Relation(1, amounts, now_ms)
-        self.users.keep(user, used, relation)
-        self.used.keep(used, user, relation)
+        of_user[used] = of_used[user] = relation
+        if len(of_user) > self._limit:
+            self.users.drop_oldest(user)
+        if len(of_used) > self._limit:
+            self.used.drop_oldest(used)
 
     def used_by(self, user: User, now_ms: int) -> list[Used]:
         """What `user` used lately, the latest first."""
-        relations = self.users.relations.get(user, OrderedDict())
+        relations = self.users.relations.get(user, {})
         since_ms = now_ms - self._lifetime_ms
         return [used for used, seen in reversed(relations.items()) if seen.last_ms >= since_ms]
 
     def users_of(self, used: Used, now_ms: int) -> list[User]:
-        relations = self.used.relations.get(used, OrderedDict())
+        relations = self.used.relations.get(used, {})
         return [user for user, seen in relations.items() if self._holds(seen.last_ms, now_ms)]
 
     def has_dropped(self, users: Iterable[User], used: Iterable[Used], now_ms: int) -> bool:

@@ -43,7 +43,7 @@ class Agent:
     withheld: dict[str, int] = field(default_factory=dict)  # By the gate, where it is not zero.
     filters: dict[Seat, Resources] = field(default_factory=dict)  # What each seat declined.
     filters_checked: Resources | None = None  # The `free` that they were last compared with.
-    offers_made: int = 0
+    offers_made: int = 0  # While any seat waited.
     turns: dict[Seat, int] = field(default_factory=dict)  # Each waits until `offers_made` is this.
 
     @property

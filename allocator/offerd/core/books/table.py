@@ -147,9 +147,11 @@ class AgentTable:
         return mask
 
     def set_aside(self, agent: Agent, resources: Resources) -> None:
-        if (own := own_part(agent, resources)) is not resources:
+        if agent.free.contains(resources):
+            agent.free = agent.free.without(own := resources)
+        else:
+            agent.free -= (own := own_part(agent, resources))
             _draw_on_pools(agent, resources - own, +1)
-        agent.free -= own
         self._mirror(agent, own, -1)
 
     def give_back(self, agent: Agent, resources: Resources) -> None:

@@ -1,8 +1,8 @@
 """Picks agents for one query, task after task, without a scan for each."""
 
-from bisect import insort
 from collections import Counter
-from heapq import heapify, heappop, heappush
+from heapq import heappop, heappush
+from itertools import repeat
 from typing import NamedTuple
 
 import numpy as np
@@ -63,37 +63,46 @@ class Candidates:
         self._picks_left = -1 if self._complete else self._shortlist
         self._scanned_at = self._table.changes
         self._ranks = np.full(len(self._table.rows), -np.inf)
-        self._heap: list[_Entry] = []
         if self._rejected is not None:
             for predicate, rejected in rejections(query, fits):
                 self._rejected[predicate.name] += rejected.size
-        if not rows.size:
-            return
-        self._ranks[rows] = ranks = self._ranking.ranks(rows)
-        if not self._complete:
-            rows = rows[np.argpartition(-ranks, self._shortlist)[: self._shortlist]]
-        entries = zip((-self._ranks[rows]).tolist(), rows.tolist(), strict=True)
-        self._heap = [(rank, slot, self._scanned_at) for rank, slot in entries]
-        heapify(self._heap)
+        if rows.size:
+            self._ranks[rows] = ranks = self._ranking.ranks(rows)
+            if not self._complete:
+                rows = np.sort(rows[np.argpartition(-ranks, self._shortlist)[: self._shortlist]])
+        best_first = rows[np.argsort(-self._ranks[rows], kind="stable")]
+        minus_ranks = -self._ranks[best_first]
+        # Most of a shortlist is never looked at, so an entry joins the heap only as it is reached.
+        self._unseen = zip(minus_ranks.data, best_first.data, repeat(self._scanned_at))
+        self._next: _Entry | None = next(self._unseen, None)
+        self._heap: list[_Entry] = []
 
     def _best(self, query: Query) -> tuple[float, Agent, Resources] | None:
         heap, table, rank_of = self._heap, self._table, self._ranking.rank
-        while heap:
-            checked: list[_Entry] = []
+        while heap or self._next:
+            best: _Entry | None = None
             for _ in range(_RECHECKS):
-                _, slot, ranked_at = entry = heappop(heap)
-                if table.at(slot).changed_at > ranked_at:
-                    entry = -rank_of(slot), slot, table.changes
-                insort(checked, entry)
-                if not heap or checked[0] < heap[0]:
+                if (entry := self._pop_better_than(best)) is None:
                     break
-            minus_rank, slot, _ = checked[0]
-            cut = query.cut(agent := table.at(slot))
-            for entry in checked if cut else checked[1:]:
-                heappush(heap, entry)
-            if cut:
-                return -minus_rank, agent, cut
+                if table.at(slot := entry[1]).changed_at > entry[2]:
+                    entry = -rank_of(slot), slot, table.changes
+                if best is not None:
+                    heappush(heap, max(best, entry))
+                best = entry if best is None or entry < best else best
+            assert best
+            if (cut := query.cut(agent := table.at(best[1]))) is not None:
+                heappush(heap, best)
+                return -best[0], agent, cut
         return None
+
+    def _pop_better_than(self, best: _Entry | None) -> _Entry | None:
+        heap, unseen = self._heap, self._next
+        if heap and (unseen is None or heap[0] < unseen):
+            return heappop(heap) if best is None or heap[0] < best else None
+        if unseen is None or (best is not None and best < unseen):
+            return None
+        self._next = next(self._unseen, None)
+        return unseen
 
 
 class SpreadCandidates(Candidates):

@@ -30,7 +30,7 @@ class Lens(NamedTuple):
     larger: Callable[[Any, Any], Any]
 
 
-ONE_ROW = Lens(memoryview, max)
+ONE_ROW = Lens(memoryview, lambda a, b: a if a > b else b)  # Quicker than `max`.
 MANY_ROWS = Lens(np.asarray, np.maximum)
 
 

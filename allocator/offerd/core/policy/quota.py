@@ -7,7 +7,7 @@ sum of all claims is kept free of reservations, and a role may draw on those of 
 
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
@@ -19,26 +19,34 @@ from offerd.core.policy.roles import Roles
 from offerd.core.resources import Quantities, Resources, cap, split_key
 
 
-@dataclass(frozen=True, slots=True)
-class Allowance:
+class Allowance(NamedTuple):
     """How much more a role may be offered. A resource that is not named has no bound."""
 
-    in_all: Quantities = field(default_factory=dict)
-    unreserved: Quantities = field(default_factory=dict)  # Never more than `in_all`.
+    in_all: Quantities
+    unreserved: Quantities  # Never more than `in_all`.
 
     def trim(self, resources: Resources) -> Resources:
-        reserved = resources.reserved if resources.has_reservations else None
-        rest = resources - reserved if reserved else resources
-        for name, milli in self.unreserved.items():
-            rest = cap(rest, name, milli)
-        if reserved:
-            rest += reserved
-            for name, milli in self.in_all.items():
-                rest = cap(rest, name, milli)
-        return rest
+        """The very same `resources`, if they are within it."""
+        if not resources.has_reservations:
+            return _within(resources, self.unreserved)
+        reserved = resources.reserved
+        rest = _within(_within(resources - reserved, self.unreserved) + reserved, self.in_all)
+        return resources if rest == resources else rest
 
 
-UNBOUNDED = Allowance()
+def _within(resources: Resources, most: Quantities) -> Resources:
+    for name, milli in most.items():
+        resources = cap(resources, name, milli)
+    return resources
+
+
+def _lower(bounds: dict[str, int], name: str, milli: int) -> None:
+    if name not in bounds or milli < bounds[name]:
+        bounds[name] = milli if milli > 0 else 0
+
+
+UNBOUNDED = Allowance({}, {})
+_NOTHING: Quantities = {}
 
 
 class Quota:
@@ -52,9 +60,9 @@ class Quota:
         if at_rest:
             self._idle_reserved = {k: each.sum().item() for k, each in table.total_reserved.items()}
         self._resting: Quota | None = None
-        self._held: defaultdict[str, Counter[str]] = defaultdict(Counter)
-        self._claims: defaultdict[str, Counter[str]] = defaultdict(Counter)
-        self._claims_below: defaultdict[str, Counter[str]] = defaultdict(Counter)
+        self._held: defaultdict[str, dict[str, int]] = defaultdict(dict)
+        self._claims = {role: dict.fromkeys(names, 0) for role, names in roles.promised.items()}
+        self._claims_below = {role: claims.copy() for role, claims in self._claims.items()}
         self._available: dict[str, int] = {}
         for role in sorted(filter(None, roles.promised), key=lambda each: -each.count("/")):
             self._update_claims(role)
@@ -66,14 +74,13 @@ class Quota:
         for each in lineage(role):
             held = self._held[each]
             for name, milli in resources.counts.items():
-                held[name] += sign * milli
-            if sign < 0 and not held.total():
+                held[name] = held.get(name, 0) + sign * milli
+            if sign < 0 and not any(held.values()):
                 del self._held[each]
         self.notice_reservations(role)
-        if self._available:
-            for key, milli in resources.sizes.items():
-                if key in self._available:
-                    self._available[key] -= sign * milli
+        amounts = resources.sizes if resources.has_reservations else resources.counts
+        for name in self._available:
+            self._available[name] -= sign * amounts.get(name, 0)
 
     def notice_reservations(self, owner: str) -> None:
         for role in lineage(owner):
@@ -96,17 +103,23 @@ class Quota:
             return UNBOUNDED
         in_all: dict[str, int] = {}
         unreserved: dict[str, int] = {}
-        for each, name, limit in self.limits(role):
-            left = max(limit - self.held(each, name) - holds.kept_under(each, name), 0)
-            in_all[name] = min(left, in_all.get(name, left))
-            left = max(left - self.idle_reserved(each, name), 0)
-            unreserved[name] = min(left, unreserved.get(name, left))
+        for each in lineage(role):
+            held = self._held.get(each, _NOTHING)
+            for name, limit in self.roles.policy(each).limit.items():
+                left = limit - held.get(name, 0)
+                if holds.agents:
+                    left -= holds.kept_under(each, name)
+                _lower(in_all, name, left)
+                if self._idle_reserved:
+                    left -= self.idle_reserved(each, name)
+                _lower(unreserved, name, left)
         for name, claimed in self.claimed.items():
-            if claimed > (own := self.claim(role, name)):
-                drawn, beyond = self.kept_for_holds(holds, name)
-                own -= sum(drawn.get(each, 0) for each in lineage(role)) if drawn else 0
-                left = own + max(self.available(name) - claimed - beyond, 0)
-                unreserved[name] = min(left, unreserved.get(name, left))
+            if claimed and claimed > (own := self.claim(role, name)):
+                if holds.agents:
+                    drawn, beyond = self.kept_for_holds(holds, name)
+                    own -= sum(drawn.get(each, 0) for each in lineage(role))
+                    claimed += beyond
+                _lower(unreserved, name, own + max(self.available(name) - claimed, 0))
         return Allowance(in_all, unreserved)
 
     def kept_for_holds(self, holds: Holds, name: str) -> tuple[dict[str, int], int]:
@@ -116,7 +129,7 @@ class Quota:
         for hold in holds.agents:
             need = hold.total.get(name, 0)
             for role in filter(self._claims.__contains__, lineage(hold.seat.role)):
-                part = min(need, self._claims[role][name] - drawn.get(role, 0))
+                part = min(need, self._claims[role].get(name, 0) - drawn.get(role, 0))
                 drawn[role] = drawn.get(role, 0) + part
                 need -= part
             beyond += need
@@ -134,7 +147,7 @@ class Quota:
         return any(needs.get(name, 0) > milli for name, milli in room.items())
 
     def held(self, role: str, name: str) -> int:
-        return self._held[role][name] if role in self._held else 0
+        return self._held.get(role, _NOTHING).get(name, 0)
 
     def idle_reserved(self, role: str, name: str) -> int:
         return sum(
@@ -145,17 +158,23 @@ class Quota:
 
     def claim(self, role: str, name: str) -> int:
         """How much of what is kept for guarantees `role` may take."""
-        return sum(self._claims[each][name] for each in lineage(role) if each in self._claims)
+        milli = 0
+        for each in lineage(role):
+            milli += self._claims.get(each, _NOTHING).get(name, 0)
+        return milli
 
     def claimants(self, name: str) -> list[str]:
-        claims = {role: claims[name] for role, claims in self._claims.items() if claims[name]}
+        claims = {role: claims[name] for role, claims in self._claims.items() if claims.get(name)}
         return sorted(claims, key=lambda role: (-claims[role], role))
 
     def is_owed(self, role: str, names: Collection[str]) -> bool:
         """Whether the role's guarantee covers some of these resources, and is met in none."""
-        guaranteed = {name for each in lineage(role) for name in self.roles.policy(each).guarantee}
-        covered = guaranteed.intersection(names)
-        return bool(covered) and all(self.claim(role, name) for name in covered)
+        is_covered = False
+        for each in lineage(role):
+            for name in self.roles.policy(each).guarantee:
+                if name in names and not (is_covered := self.claim(role, name) > 0):
+                    return False
+        return is_covered
 
     def available(self, name: str) -> int:
         """What could be offered to any role now."""
@@ -187,10 +206,13 @@ class Quota:
 
     def _update_claims(self, role: str) -> None:
         claims, below = self._claims[role], self._claims_below[role]
+        held, ancestors = self._held.get(role, _NOTHING), lineage(role)[1:]
         for name, guarantee in self.roles.policy(role).guarantee.items():
-            consumed = self.held(role, name) + self.idle_reserved(role, name)
+            consumed = held.get(name, 0)
+            if self._idle_reserved:
+                consumed += self.idle_reserved(role, name)
             if change := max(guarantee - consumed - below[name], 0) - claims[name]:
                 claims[name] += change
                 self.claimed[name] += change
-                for ancestor in lineage(role)[1:]:
+                for ancestor in ancestors:
                     self._claims_below[ancestor][name] += change

@@ -40,16 +40,15 @@ def take(available: Resources, shape: Resources) -> Resources | None:
 
 def cap(resources: Resources, name: str, most_milli: int) -> Resources:
     """Return `resources` with at most this much of `name`."""
-    if resources.counts.get(name, 0) <= most_milli:
+    if not (has := resources.counts.get(name)) or has <= most_milli:
         return resources
-    if most_milli > 0 and resources.scalars.get(name) == resources.counts[name]:  # Unreserved.
-        plain = not resources.has_reservations
-        return Resources(resources.scalars | {name: most_milli}, resources.discrete, plain)
+    if most_milli > 0 and resources.scalars.get(name) == has:  # Unreserved.
+        return Resources(resources.scalars | {name: most_milli}, resources.discrete, resources)
     scalars = {key: each for key, each in resources.scalars.items() if split_key(key)[0] != name}
     discrete = {key: each for key, each in resources.discrete.items() if split_key(key)[0] != name}
     if name not in resources.quantities:
         most_milli -= most_milli % MILLI  # Ports and the like come whole.
-    kept = _take_amount(resources, name, most_milli) if most_milli else None
+    kept = _take_amount(resources, name, most_milli) if most_milli > 0 else None
     return Resources(scalars, discrete) + (kept or EMPTY)
 
 

@@ -43,17 +43,36 @@ def split_key(key: str) -> tuple[str, str]:
 class Resources:
     """Keys are spelled as in Mesos text: "cpus", or "cpus(eng)" where reserved. None is empty."""
 
-    __slots__ = ("_hash", "counts", "discrete", "has_reservations", "quantities", "scalars")
+    __slots__ = (
+        "_hash",
+        "_items",
+        "counts",
+        "discrete",
+        "has_reservations",
+        "quantities",
+        "scalars",
+    )
 
     def __init__(
-        self, scalars: dict[str, int], discrete: dict[str, Any] | None = None, plain: bool = False
+        self,
+        scalars: dict[str, int],
+        discrete: dict[str, Any] | None = None,
+        like: Resources | None = None,
     ) -> None:
-        """Trust the arguments: input from outside goes through `of`. `plain` means unreserved."""
+        """Trust the arguments: input from outside goes through `of`.
+
+        `like` saves work. It has reservations if these do.
+        """
         self.scalars = scalars
-        self.discrete = discrete or _NOTHING  # `Ranges` or `frozenset[str]`, one kind to a key.
-        self.has_reservations = not plain and "(" in "".join([*scalars, *self.discrete])
+        self.discrete = discrete = discrete or _NOTHING  # `Ranges` or `frozenset[str]` by key.
+        if like is not None and like.discrete is discrete:
+            self._items: dict[str, int] = like._items
+        else:
+            self._items = _count_items(discrete) if discrete else _NOTHING
+        may_be_reserved = like is None or like.has_reservations
+        self.has_reservations: bool = may_be_reserved and "(" in "".join([*scalars, *discrete])
         self.quantities: Quantities = scalars  # The scalars by name. Shares are made of these.
-        self.counts: Quantities = self.sizes if discrete else scalars  # With ranges and sets.
+        self.counts: Quantities = scalars | self._items if discrete else scalars  # All, by name.
         self._hash: int | None = None
         if self.has_reservations:
             self.quantities, self.counts = _sum_by_name(scalars), _sum_by_name(self.counts)
@@ -83,10 +102,7 @@ class Resources:
     @property
     def sizes(self) -> dict[str, int]:
         """By key: each scalar, and how many there are in each range or set, in thousandths."""
-        sizes = self.scalars.copy()
-        for key, value in self.discrete.items():
-            sizes[key] = len(value) * MILLI
-        return sizes
+        return self.scalars | self._items
 
     def __add__(self, other: Resources) -> Resources:
         if not self.counts or not other.counts:
@@ -98,7 +114,7 @@ class Resources:
             discrete = discrete.copy()
             for key, value in other.discrete.items():
                 discrete[key] = discrete[key] | value if key in discrete else value
-        return Resources(scalars, discrete, not (self.has_reservations or other.has_reservations))
+        return Resources(scalars, discrete, other if other.has_reservations else self)
 
     def __sub__(self, other: Resources) -> Resources:
         if other is self:
@@ -122,7 +138,7 @@ class Resources:
         if other.discrete:
             # An offer of all the ports shares the agent's own.
             discrete = _NOTHING if other.discrete is discrete else _less(discrete, other.discrete)
-        return Resources(scalars, discrete, not self.has_reservations)
+        return Resources(scalars, discrete, self)
 
     def contains(self, other: Resources) -> bool:
         scalars = self.scalars
@@ -191,6 +207,10 @@ def _checked(entry: Entry) -> Entry:
             if not _ITEM.fullmatch(check_name(f"{name} item", item)):
                 raise Invalid(f"{name} item {item!r} may not hold a space or any of ',;{{}}'")
     return entry
+
+
+def _count_items(discrete: dict[str, Any]) -> dict[str, int]:
+    return {key: len(value) * MILLI for key, value in discrete.items()}
 
 
 def _less(discrete: dict[str, Any], other: dict[str, Any]) -> dict[str, Any]:

@@ -1,6 +1,6 @@
 """Offers all that can be offered, looking only at what has changed."""
 
-from collections import Counter
+from collections.abc import Iterable
 
 from offerd.core.books.parties import Agent, Offer, Seat
 from offerd.core.books.refusals import count_turn, end_wait
@@ -10,7 +10,7 @@ from offerd.core.rounds.declared import DeclaredOffers
 from offerd.core.rounds.loans import ClassicLoans, DeclaredLoans
 from offerd.core.rounds.rebalance import rebalance
 from offerd.core.rounds.take_back import take_back
-from offerd.core.sorter import Node, Sorter
+from offerd.core.sorter import Sorter
 from offerd.core.state import State
 
 
@@ -56,12 +56,16 @@ def _run_pass(state: State, gained: dict[Agent, None]) -> list[Offer]:
     made = [*classic.made, *declared.made]
     _requeue(state, declared)
     made += _lend(state, open_agents, gained)
+    awaited = dict.fromkeys(agent for agent in open_agents if agent.turns)
     for offer in made:
         agent = offer.agent
         state.offered.record(offer.seat.framework, agent, offer.resources.quantities, state.now_ms)
-        if count_turn(agent):
-            state.gained[agent] = None
-    _stop_waiting_for_nobody(state, open_agents, {each.agent for each in made if not each.request})
+        if agent.turns:
+            if count_turn(agent):
+                state.gained[agent] = None
+            if not offer.request:
+                awaited.pop(agent, None)
+    _stop_waiting_for_nobody(state, awaited)
     return made
 
 
@@ -91,21 +95,17 @@ def _requeue(state: State, declared: DeclaredOffers) -> None:
 def _take_turns(
     sorter: Sorter[Seat], classic: ClassicOffers, declared: DeclaredOffers, only_if_owed: bool
 ) -> None:
-    done: Counter[Node[Seat]] = Counter()
-    for seat in sorter.turns(done):
+    def serve(seat: Seat) -> bool:
         if seat.framework.info.declares_requests:
-            served = declared.serve(seat, only_if_owed)
-        else:
-            served = classic.serve(seat, declared.placer.holds, only_if_owed)
-        if not served:
-            assert seat.node.parent
-            done[seat.node.parent] += 1
+            return declared.serve(seat, only_if_owed)
+        return classic.serve(seat, declared.placer.holds, only_if_owed)
+
+    sorter.take_turns(serve)
 
 
-def _stop_waiting_for_nobody(state: State, open_agents: list[Agent], taken: set[Agent]) -> None:
+def _stop_waiting_for_nobody(state: State, unwanted: Iterable[Agent]) -> None:
     """No rival wants what is left on these agents, so those who yielded may have it."""
-    for agent in open_agents:
-        if agent.turns and agent not in taken:
-            for seat in [seat for seat in agent.turns if agent.free or seat.borrows]:
-                end_wait(seat, agent)
-                state.gained[agent] = None
+    for agent in unwanted:
+        for seat in [seat for seat in agent.turns if agent.free or seat.borrows]:
+            end_wait(seat, agent)
+            state.gained[agent] = None
