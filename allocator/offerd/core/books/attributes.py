@@ -1,7 +1,7 @@
 """Agents' attributes as columns, built when first asked for."""
 
-from collections.abc import Iterable, Sequence
-from functools import lru_cache, reduce
+from collections.abc import Callable, Iterable, Sequence
+from functools import lru_cache, partial, reduce
 from typing import NamedTuple
 
 import numpy as np
@@ -21,8 +21,9 @@ class Grouping(NamedTuple):
 class Attributes:
     def __init__(self, rows: Sequence[Agent | None]) -> None:
         self._rows = rows
-        self.grouping = lru_cache(maxsize=64)(self._grouping)
-        self.meeting = lru_cache(maxsize=256)(self._meeting)
+        # Methods would make a cycle, and a copy of the books would wait for a full collection.
+        self.grouping = lru_cache(maxsize=64)(partial(_grouping, rows))
+        self.meeting = lru_cache(maxsize=256)(partial(_meeting, self.grouping))
 
     def forget(self) -> None:
         """Call when an agent comes, goes or changes."""
@@ -36,12 +37,14 @@ class Attributes:
     def meeting_any(self, groups: Sequence[Iterable[Constraint]]) -> Mask:
         return reduce(np.logical_or, map(self.meeting_all, groups or [()]))
 
-    def _grouping(self, attribute: str) -> Grouping:
-        index: dict[str | None, int] = {}
-        values = (agent.attribute(attribute) if agent else None for agent in self._rows)
-        codes = np.array([index.setdefault(value, len(index)) for value in values], np.intp)
-        return Grouping(list(index), codes)
 
-    def _meeting(self, constraint: Constraint) -> Mask:
-        values, codes = self.grouping(constraint.attribute)
-        return np.array([constraint.holds_for(value) for value in values], np.bool_)[codes]
+def _grouping(rows: Sequence[Agent | None], attribute: str) -> Grouping:
+    index: dict[str | None, int] = {}
+    values = (agent.attribute(attribute) if agent else None for agent in rows)
+    codes = np.array([index.setdefault(value, len(index)) for value in values], np.intp)
+    return Grouping(list(index), codes)
+
+
+def _meeting(grouping: Callable[[str], Grouping], constraint: Constraint) -> Mask:
+    values, codes = grouping(constraint.attribute)
+    return np.array([constraint.holds_for(value) for value in values], np.bool_)[codes]
