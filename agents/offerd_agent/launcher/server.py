@@ -11,7 +11,8 @@ from pathlib import Path
 from offerd_agent.launcher import processes
 from offerd_agent.launcher.journal import Journal
 from offerd_agent.launcher.lease import Lease
-from offerd_agent.launcher.protocol import PROTOCOL, SOCKET_NAME, Decoder, Message, encode
+from offerd_agent.launcher.peer import Peer
+from offerd_agent.launcher.protocol import PROTOCOL, SOCKET_NAME, Message
 from offerd_agent.launcher.request import Request
 from offerd_agent.launcher.supervisor import Supervisor, kill_leftovers
 from offerd_agent.launcher.trees import Trees
@@ -20,21 +21,7 @@ STOP_GRACE_SECONDS = 1.0
 _DEADLINE_POLL_SECONDS = 0.05
 _FULL_DISK_POLL_SECONDS = 1.0
 _DESCRIPTORS = 10_240  # Two for each task. macOS allows no more.
-_READ_BYTES = 8192  # A few launches, so that their results flow while a large batch starts.
-
-
-class Peer:
-    """The attached agent. Writes never block: a frozen agent must not hold up a kill."""
-
-    def __init__(self, connection: socket.socket) -> None:
-        connection.setblocking(False)
-        self.socket = connection
-        self.decoder = Decoder()
-        self.unsent = bytearray()
-        self.stop_on_detach = False
-
-    def send(self, message: Message) -> None:
-        self.unsent += encode([message])
+_STARTS_PER_TURN = 4  # So that the master refills the first slots while the next ones start.
 
 
 class Server:
@@ -57,6 +44,7 @@ class Server:
             ready = self._selector.select(self._longest_wait())
             for key, _ in ready:
                 key.data()
+            self._obey_some()
             self._supervisor.settle()
             self._flush()
         self._trees.sweep_recorded()
@@ -69,6 +57,8 @@ class Server:
 
     def _longest_wait(self) -> float | None:
         """Deadlines are polled, because a timeout stands still while the host is suspended."""
+        if self._peer and (seconds := self._peer.seconds_until_due) is not None:
+            return seconds
         if self._supervisor.has_deadlines:
             return _DEADLINE_POLL_SECONDS
         if not self._supervisor.idle:
@@ -115,18 +105,17 @@ class Server:
                 self._supervisor.kill_all(STOP_GRACE_SECONDS)
 
     def _receive(self) -> None:
-        if not (peer := self._peer):
-            return
-        try:
-            data = peer.socket.recv(_READ_BYTES)
-        except BlockingIOError:
-            return
-        except ConnectionError:
-            data = b""
-        if not data:
+        if self._peer and not self._peer.orders and not self._peer.receive():
             self._detach()
-        for order in peer.decoder.feed(data):
-            self._obey(order, peer)
+
+    def _obey_some(self) -> None:
+        starts = 0
+        while self._peer and self._peer.orders and starts < _STARTS_PER_TURN:
+            order = self._peer.orders.popleft()
+            starts += order["kind"] == "start"
+            self._obey(order, self._peer)
+        if starts > 1:
+            self._supervisor.reap()  # The first may have ended by now.
 
     def _obey(self, order: Message, peer: Peer) -> None:
         match order["kind"]:
@@ -161,16 +150,10 @@ class Server:
             self._supervisor.start(order)
 
     def _flush(self) -> None:
-        if not (peer := self._peer) or not peer.unsent:
-            return
-        try:
-            del peer.unsent[: peer.socket.send(peer.unsent)]
-        except BlockingIOError:
-            pass
-        except ConnectionError:
-            peer.unsent.clear()  # The next read detaches it, after its last orders.
-        events = selectors.EVENT_READ | (selectors.EVENT_WRITE if peer.unsent else 0)
-        self._selector.modify(peer.socket, events, self._receive)
+        if peer := self._peer:
+            peer.flush()
+            events = selectors.EVENT_READ | (selectors.EVENT_WRITE if peer.is_blocked else 0)
+            self._selector.modify(peer.socket, events, self._receive)
 
 
 def _listen() -> socket.socket:

@@ -6,6 +6,7 @@ import selectors
 import subprocess
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from offerd_agent.launcher import priority
 from offerd_agent.launcher.account import acting_as
@@ -68,8 +69,10 @@ def _prepare(order: Message, pipes: list[tuple[int, int]]) -> None:
 
 def _execute(order: Message, cgroup: Cgroup | None, stdout: int, stderr: int) -> int:
     user = order["user"]
-    # With nothing to do in the child, Popen can use vfork, which is faster.
-    is_plain = not (user or cgroup or order["leased"] or Request.of(order).revocable)
+    # Python in the child is dear. With no change of user either, Popen can even use vfork.
+    in_child: dict[str, Any] = {"user": user["uid"], "group": user["gid"]} if user else {}
+    if cgroup or order["leased"] or Request.of(order).revocable:
+        in_child = {"preexec_fn": partial(_confine, order, cgroup)}
     try:
         with acting_as(user):
             try:
@@ -80,7 +83,7 @@ def _execute(order: Message, cgroup: Cgroup | None, stdout: int, stderr: int) ->
                     stdout=stdout,
                     stderr=stderr,
                     start_new_session=True,
-                    preexec_fn=None if is_plain else partial(_confine, order, cgroup),
+                    **in_child,
                 )
             except OSError as error:
                 raise _explain(error, order) from None

@@ -1,0 +1,63 @@
+"""When the launcher's news leaves for the agent."""
+
+import socket
+from types import SimpleNamespace
+
+import pytest
+
+from offerd_agent.launcher import peer as peer_module
+from offerd_agent.launcher.peer import Peer
+from offerd_agent.launcher.protocol import Decoder, encode
+
+STARTED, ENDED = ({"kind": kind, "id": "a"} for kind in ("started", "ended"))
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    clock = SimpleNamespace(seconds=100.0, monotonic=lambda: clock.seconds)
+    monkeypatch.setattr(peer_module, "time", clock)
+    return clock
+
+
+@pytest.fixture
+def ends(clock):
+    ours, theirs = socket.socketpair()
+    theirs.setblocking(False)
+    with ours, theirs:
+        yield Peer(ours), theirs
+
+
+def heard(peer, agent):
+    peer.flush()
+    try:
+        return Decoder().feed(agent.recv(4096))
+    except BlockingIOError:
+        return []
+
+
+def test_a_start_travels_with_other_news(ends):
+    peer, agent = ends
+    peer.send(STARTED)
+    assert (heard(peer, agent), peer.is_blocked) == ([], False)
+    peer.send(ENDED)
+    peer.send(STARTED)
+    assert heard(peer, agent) == [STARTED, ENDED, STARTED]
+    assert peer.seconds_until_due is None
+
+
+def test_later_starts_do_not_hold_the_first_for_longer(ends, clock):
+    peer, agent = ends
+    peer.send(STARTED)
+    hold_seconds = peer.seconds_until_due
+    clock.seconds += 0.6 * hold_seconds
+    peer.send(STARTED)
+    clock.seconds += 0.6 * hold_seconds
+    assert heard(peer, agent) == [STARTED, STARTED]
+
+
+def test_orders_are_due_at_once_and_a_hang_up_is_seen(ends):
+    peer, agent = ends
+    agent.sendall(encode([{"kind": "measure"}]))
+    agent.close()
+    assert (peer.receive(), peer.receive()) == (True, False)
+    assert (list(peer.orders), peer.seconds_until_due) == ([{"kind": "measure"}], 0)
