@@ -9,8 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 
-from offerd.errors import Invalid
-from offerd_agent.workdir import WorkDir, check_launch_id
+from offerd_agent.workdir import WorkDir, is_launch_id
 
 log = logging.getLogger(__name__)
 
@@ -46,6 +45,8 @@ class Collector:
         self._work_dir = work_dir
         self._retention = retention
         self._is_needed = is_needed
+        # Of the launches that are no longer needed. Each is examined once: there may be very many.
+        self._ended_at: dict[str, float] = {}
         self._sizes: dict[str, int] = {}
 
     def note_end(self, launch_id: str) -> None:
@@ -63,34 +64,45 @@ class Collector:
             await asyncio.sleep(period)
 
     async def collect(self) -> None:
-        found = await asyncio.to_thread(self._ages)
-        ages = {each: age for each, age in found.items() if not self._is_needed(each)}
-        self._sizes = {each: size for each, size in self._sizes.items() if each in ages}
-        for paths in _batches([each for each in ages if each not in self._sizes]):
-            for line in (await self._command("du", "-skx", *paths))[0].splitlines():
-                kib, _, path = line.partition("\t")
-                launch_id = path.partition("/")[2]
-                self._sizes[launch_id] = self._sizes.get(launch_id, 0) + int(kib) * 1024
-        surplus = await asyncio.to_thread(self._surplus, ages)
-        for paths in _batches(surplus):
-            await self._delete(paths)
+        unknown = await asyncio.to_thread(self._unknown)
+        for launch_ids in _batches([each for each in unknown if not self._is_needed(each)]):
+            await self._examine(launch_ids)
+        surplus = await asyncio.to_thread(self._surplus)
+        for launch_ids in _batches(surplus):
+            await self._delete(_paths(launch_ids))
+            for launch_id in launch_ids:  # What is left of one is found again next time.
+                self._forget(launch_id)
         if surplus:
             log.info("collected the files of ended tasks", extra={"tasks": len(surplus)})
 
-    def _ages(self) -> dict[str, float]:
-        ages, now = {}, time.time()
+    def _unknown(self) -> list[str]:
+        """The launches that have yet to be examined. Those that are gone are forgotten."""
+        names: set[str] = set()
         for part in _PARTS:
             with os.scandir(self._work_dir.root / part) as entries:
-                for entry in entries:
-                    with suppress(Invalid, FileNotFoundError):
-                        changed = entry.stat(follow_symlinks=False).st_mtime
-                        ages[check_launch_id(entry.name)] = now - changed
-        return ages
+                names.update(entry.name for entry in entries)
+        for launch_id in self._ended_at.keys() - names:
+            self._forget(launch_id)
+        return list(filter(is_launch_id, names - self._ended_at.keys()))
 
-    def _surplus(self, ages: dict[str, float]) -> list[str]:
-        """Ages are read again, now that each of these is known to have ended."""
-        fresh = self._ages() if self._retention.surplus(ages, self._sizes) else {}
-        return self._retention.surplus({k: v for k, v in fresh.items() if k in ages}, self._sizes)
+    async def _examine(self, launch_ids: list[str]) -> None:
+        sizes = dict.fromkeys(launch_ids, 0)
+        for line in (await self._command("du", "-skx", *_paths(launch_ids)))[0].splitlines():
+            kib, _, path = line.partition("\t")
+            sizes[path.partition("/")[2]] += int(kib) * 1024
+        for launch_id in launch_ids:
+            for directory in (self._work_dir.sandbox(launch_id), self._work_dir.output(launch_id)):
+                with suppress(FileNotFoundError):
+                    self._ended_at[launch_id] = os.lstat(directory).st_mtime
+                    self._sizes[launch_id] = sizes[launch_id]
+
+    def _surplus(self) -> list[str]:
+        now = time.time()
+        ages = {each: now - ended_at for each, ended_at in self._ended_at.items()}
+        return self._retention.surplus(ages, self._sizes)
+
+    def _forget(self, launch_id: str) -> None:
+        del self._ended_at[launch_id], self._sizes[launch_id]
 
     async def _delete(self, paths: list[str]) -> None:
         paths = [each for each in paths if os.path.lexists(f"{self._work_dir.root}/{each}")]
@@ -121,5 +133,8 @@ class Collector:
 
 def _batches(launch_ids: list[str]) -> Iterator[list[str]]:
     for first in range(0, len(launch_ids), _LAUNCHES_PER_COMMAND):
-        batch = launch_ids[first : first + _LAUNCHES_PER_COMMAND]
-        yield [f"{part}/{launch_id}" for launch_id in batch for part in _PARTS]
+        yield launch_ids[first : first + _LAUNCHES_PER_COMMAND]
+
+
+def _paths(launch_ids: list[str]) -> list[str]:
+    return [f"{part}/{launch_id}" for launch_id in launch_ids for part in _PARTS]

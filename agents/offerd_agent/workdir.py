@@ -18,9 +18,13 @@ _LAUNCH_ID = re.compile(r"[0-9a-f]{1,128}")
 _MODES = {"sandboxes": 0o711, "output": 0o700, "launcher": 0o700}
 
 
+def is_launch_id(name: str) -> bool:
+    return bool(_LAUNCH_ID.fullmatch(name))
+
+
 def check_launch_id(launch_id: str) -> str:
     """Launch ids become file names."""
-    if not _LAUNCH_ID.fullmatch(launch_id):
+    if not is_launch_id(launch_id):
         raise Invalid(f"launch id {launch_id[:40]!r} is not up to 128 lower-case hex digits")
     return launch_id
 

@@ -1,6 +1,7 @@
 """The files of ended tasks go, by age and by size."""
 
 import os
+import shutil
 import time
 from pathlib import Path
 
@@ -45,6 +46,22 @@ async def test_oldest_go_first_and_a_live_task_never(work_dir, retention, kept):
     await Collector(work_dir, retention, "e".__eq__).collect()
     for part in ("sandboxes", "output"):
         assert {each.name for each in (work_dir.root / part).iterdir()} == set(kept)
+
+
+async def test_a_launch_counts_from_its_end_until_someone_removes_it(work_dir):
+    live = {"a"}
+    collector = Collector(work_dir, Retention(99 * HOUR, 5 * MIB), live.__contains__)
+    for hours, launch_id in enumerate("abc", 1):
+        leave(work_dir, launch_id, hours * HOUR)
+    await collector.collect()
+    for directory in (work_dir.sandbox("b"), work_dir.output("b")):
+        shutil.rmtree(directory)
+    live.clear()
+    await collector.collect()
+    assert Path(work_dir.sandbox("c")).exists()
+    leave(work_dir, "d", HOUR)
+    await collector.collect()
+    assert {each.name for each in (work_dir.root / "output").iterdir()} == set("ad")
 
 
 def test_number_of_launches_is_bounded():
