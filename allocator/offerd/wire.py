@@ -13,7 +13,7 @@ from offerd.core.durations import parse_duration
 from offerd.core.executor_limits import MAX_STATUS_CHARACTERS
 from offerd.core.names import DEFAULT_ROLE
 from offerd.core.resources import MILLI, Entry, Ranges, Resources, to_milli
-from offerd.core.rules import Profile, Rules
+from offerd.core.rules import NO_RULES, Profile, Rules
 from offerd.core.status import Status, TaskState, Usage
 from offerd.errors import Invalid
 from offerd.v1 import resources_pb2, rules_pb2, task_pb2
@@ -30,10 +30,12 @@ def encode_resources(resources: Resources) -> tuple[resources_pb2.Resource, ...]
 
 
 def decode_resources(messages: Iterable[resources_pb2.Resource]) -> Resources:
-    return _resources_of(tuple(map(_decode_entry, messages)))
+    return _resources_in(tuple([message.SerializeToString() for message in messages]))
 
 
-_resources_of = lru_cache(maxsize=1024)(Resources.of)
+@lru_cache(maxsize=1024)
+def _resources_in(messages: tuple[bytes, ...]) -> Resources:
+    return Resources.of(_decode_entry(resources_pb2.Resource.FromString(each)) for each in messages)
 
 
 def _encode_entry(entry: Entry) -> resources_pb2.Resource:
@@ -85,6 +87,8 @@ def decode_command(message: task_pb2.Command) -> Command:
 
 
 def encode_rules(rules: Rules) -> rules_pb2.Rules:
+    if rules is NO_RULES:
+        return rules_pb2.Rules()
     return rules_pb2.Rules(
         require=map(str, rules.require),
         prefer=map(str, rules.prefer),
@@ -100,6 +104,8 @@ def encode_rules(rules: Rules) -> rules_pb2.Rules:
 
 
 def decode_rules(message: rules_pb2.Rules) -> Rules:
+    if not message.ByteSize():
+        return NO_RULES
     has_limit = message.HasField("time_limit_seconds")
     return Rules(
         require=parse_constraints(message.require),
@@ -135,7 +141,14 @@ def decode_status(message: task_pb2.TaskStatus) -> Status:
 
 
 def encode_usage(usage: Usage | None) -> task_pb2.Usage | None:
-    return task_pb2.Usage(**asdict(usage)) if usage else None
+    if usage is None:
+        return None
+    return task_pb2.Usage(
+        cpu_seconds=usage.cpu_seconds,
+        mem_seconds=usage.mem_seconds,
+        peak_cpus=usage.peak_cpus,
+        peak_mem=usage.peak_mem,
+    )
 
 
 def decode_usage(message: task_pb2.Usage) -> Usage | None:

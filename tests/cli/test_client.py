@@ -2,6 +2,7 @@ import sys
 
 import pytest
 
+from offerd.client.blocking import Client
 from offerd.client.output import transcribe
 from offerd.client.views import Output
 from offerd.core.command import Command
@@ -37,6 +38,19 @@ def test_errors_have_their_types(client):
         client.submit(5)
     with pytest.raises(Invalid, match="UTF-8"):
         client.tasks("\udcff")
+
+
+def test_streams_go_on_after_the_master_of_the_last_one_has_gone(cluster):
+    cluster.start_master()
+    cluster.start_agent()
+    outages = []
+    with Client(cluster.connection_file, on_outage=outages.append) as client:
+        job_id = client.submit(["true"])
+        assert client.wait(job_id).finished == 1
+        cluster.master.kill()
+        cluster.master.wait()
+        cluster.start_master()
+        assert (client.wait(job_id).finished, outages) == (1, [])
 
 
 def test_a_transcript_is_bounded():

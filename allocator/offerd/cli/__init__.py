@@ -1,36 +1,24 @@
 """The `offerd` command. Each command imports what is heavy only when it runs."""
 
+import gc
 import sys
+from importlib import import_module
 from typing import Annotated
 
 import typer
 
-from offerd.cli import (
-    agent,
-    demo,
-    dev,
-    drain,
-    explain,
-    fetch,
-    frameworks,
-    hosts,
-    init,
-    jobs,
-    master,
-    perf_collector,
-    ps,
-    roles,
-    scale_down,
-    simulate,
-    snapshot,
-    state,
-    submit,
-    usage,
-    users,
-)
 from offerd.cli.text import say
 from offerd.errors import OfferdError
 from offerd.version import VERSION
+
+_MODULES = (  # In the order of the help.
+    *("jobs", "submit", "ps", "fetch"),
+    *("explain", "hosts", "drain", "scale_down", "usage", "frameworks", "roles", "init", "users"),
+    *("dev", "demo", "master", "agent", "perf_collector", "simulate", "snapshot", "state"),
+)
+# The everyday commands load only their own module, and so answer sooner.
+_HOMES = {"ps": "ps", "submit": "submit"} | dict.fromkeys(("run", "wait", "logs", "kill"), "jobs")
+_YOUNG_OBJECTS = 200_000  # Imports make many, and no garbage. Scanning them would only take time.
 
 app = typer.Typer(
     help="Share hosts among frameworks by safe, fair resource offers.",
@@ -38,30 +26,6 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["--help", "-h"]},
 )
-for module in (
-    jobs,
-    submit,
-    ps,
-    fetch,
-    explain,
-    hosts,
-    drain,
-    scale_down,
-    usage,
-    frameworks,
-    roles,
-    init,
-    users,
-    dev,
-    demo,
-    master,
-    agent,
-    perf_collector,
-    simulate,
-    snapshot,
-    state,
-):
-    app.add_typer(module.commands)
 
 
 def _print_version(wanted: bool) -> None:
@@ -83,6 +47,11 @@ def _take_global_flags(
 
 
 def main() -> None:
+    home = _HOMES.get(sys.argv[1]) if sys.argv[1:] else None
+    if home:
+        gc.set_threshold(_YOUNG_OBJECTS)
+    for module in [home] if home else _MODULES:
+        app.add_typer(import_module(f"{__name__}.{module}").commands)
     try:
         app(prog_name="offerd")
     except OfferdError as error:

@@ -55,6 +55,7 @@ class Dialer:
         self._patience_seconds = patience_seconds
         self._on_outage = on_outage
         self._link: Link | None = None
+        self._spares: list[Link] = []  # Left by streams that have ended. Threads share them.
         self._was_answered = False
 
     @property
@@ -70,6 +71,8 @@ class Dialer:
         if self._link:
             self._link.channel.close()
             self._link = None
+        while spare := self._take_spare():
+            spare.channel.close()
 
     def ask(self, call: Callable[..., _T]) -> _T:
         """Make a call that is safe to repeat. The master that answered last time may be gone."""
@@ -89,14 +92,17 @@ class Dialer:
 
     def follow(self, call: Callable[..., Iterator[_T]]) -> Generator[_T, None, None]:
         """Read a stream on a channel of its own, and again whenever it breaks."""
+        if spare := self._take_spare():
+            with suppress(Unreachable, Unauthenticated):
+                yield from self._read(spare, call)
+                return
         masters, is_out = self._search(), False
         while True:
             link = None
             try:
                 link = self._connect(masters)
                 is_out = False
-                with link.channel, _translated(link.address):
-                    yield from call(link.stub, metadata=link.credentials)
+                yield from self._read(link, call)
                 return
             except Unreachable as error:
                 if not self._was_answered:
@@ -108,6 +114,20 @@ class Dialer:
                 if masters.seconds_lost >= self._patience_seconds:
                     raise
                 time.sleep(pause)
+
+    def _read(self, link: Link, call: Callable[..., Iterator[_T]]) -> Iterator[_T]:
+        try:
+            with _translated(link.address):
+                yield from call(link.stub, metadata=link.credentials)
+        except BaseException:
+            link.channel.close()
+            raise
+        self._spares.append(link)
+
+    def _take_spare(self) -> Link | None:
+        with suppress(IndexError):
+            return self._spares.pop()
+        return None
 
     def _call(self, call: Callable[..., _T]) -> _T:
         link = self.link()

@@ -1,6 +1,7 @@
 """What each task of a job needs, as keyword arguments."""
 
 from collections.abc import Mapping
+from functools import lru_cache
 from typing import TypedDict
 
 from offerd.core.resources import MILLI, Entry, Resources, parse_entries, parse_scalar
@@ -31,7 +32,15 @@ def make_shape(
         resources = ";".join(f"{name}:{amount}" for name, amount in resources.items())
     if not isinstance(resources, str):
         raise Invalid(f"resources is a text such as 'disk:10G;licences:1', not {resources!r}")
-    if ports is not None and parse_scalar("ports", str(ports)) >= _LOWEST_USUAL_PORT * MILLI:
+    amounts = (None if amount is None else str(amount) for amount in (cpus, mem, gpus, ports))
+    return _parse_shape(resources, *amounts)
+
+
+@lru_cache(maxsize=256)  # A script submits the same few again and again.
+def _parse_shape(
+    resources: str, cpus: str | None, mem: str | None, gpus: str | None, ports: str | None
+) -> Resources:
+    if ports is not None and parse_scalar("ports", ports) >= _LOWEST_USUAL_PORT * MILLI:
         raise Invalid(
             f"ports says how many a task needs; for port {ports} itself, "
             f"ask for the resources 'ports:[{ports}]'"
@@ -40,7 +49,7 @@ def make_shape(
     named = {entry.name for entry in entries}
     for name, amount in (("cpus", cpus), ("mem", mem), ("gpus", gpus), ("ports", ports)):
         if name not in named:
-            text = DEFAULTS.get(name, "0") if amount is None else str(amount)
+            text = DEFAULTS.get(name, "0") if amount is None else amount
             entries.append(Entry(name, parse_scalar(name, text)))
         elif amount is not None:
             raise Invalid(f"{name} is given twice: as {amount}, and in {resources!r}")

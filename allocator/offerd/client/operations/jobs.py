@@ -109,7 +109,8 @@ class JobCalls(FileCalls):
 
     def wait(self, id: str) -> views.Progress:
         """Return once every task has ended."""
-        return next(progress for progress in self.watch(id) if progress.done)
+        [last] = (progress for progress in self.watch(id) if progress.done)
+        return last
 
     def logs(self, id: str, *, follow: bool = False) -> Iterator[views.Output]:
         """Yield what tasks wrote, each byte once. With `follow`, go on until all have ended."""

@@ -1,5 +1,6 @@
 """The jobs that the runners know, from their submission until they are forgotten."""
 
+from functools import lru_cache
 from hashlib import sha256
 
 from offerd.core.books.parties import Framework
@@ -10,6 +11,7 @@ from offerd.core.handlers import frameworks, tasks
 from offerd.core.state import State
 
 
+@lru_cache(maxsize=1024)
 def runner_id(user: str, role: str) -> str:
     return sha256(f"{user}\0{role}".encode()).hexdigest()[:12]
 

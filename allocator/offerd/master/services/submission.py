@@ -3,7 +3,6 @@
 import asyncio
 import logging
 from hashlib import sha256
-from pathlib import PurePosixPath
 
 from offerd import wire
 from offerd.bundle import MAX_PACKED_BYTES
@@ -46,15 +45,17 @@ class SubmissionCalls:
             return api.SubmitJobResponse(job_id=first.id, existed=True)
         if job.bundle and not request.dry_run:
             call.shell.bundles.get(job.bundle, job.principal)
-        jobs.check(state, job)
-        warnings = explanation.warnings(state, job)
         if request.dry_run:
+            jobs.check(state, job)
+            warnings = explanation.warnings(state, job)
             placement, explained = explanation.dry_run(state, job)
             return api.SubmitJobResponse(
                 warnings=warnings, placement=placement, explanation=explained
             )
         call.shell.apply(events.JobSubmitted(job))
+        await call.shell.committed()  # Its first launches need not wait for what follows.
         log.info("job submitted", extra={"job": job.id, "user": job.user, "tasks": job.count})
+        warnings = [] if job.launched else explanation.warnings(state, job)
         return api.SubmitJobResponse(job_id=job.id, warnings=warnings)
 
     @rpc
@@ -108,7 +109,7 @@ class SubmissionCalls:
 
 def _decode_job(request: api.SubmitJobRequest, call: Call) -> Job:
     state, command = call.shell.state, wire.decode_command(request.command)
-    program = "".join(filter(str.isprintable, PurePosixPath(command.argv[0]).name))
+    program = "".join(filter(str.isprintable, command.argv[0].rstrip("/").rpartition("/")[2]))
     user, count = (
         user_name(call.principal, request.user),
         request.count if request.HasField("count") else 1,

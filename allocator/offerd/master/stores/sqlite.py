@@ -11,6 +11,8 @@ from offerd.master.stores import codec
 from offerd.master.stores.base import Member
 
 FILE_NAME = "state.db"
+# Unlike a replacement, an update leaves the index alone, so a commit writes fewer pages.
+_SAVE = "INSERT INTO records VALUES (?, ?) ON CONFLICT (key) DO UPDATE SET value = excluded.value"
 _PASSING = (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR, sqlite3.SQLITE_BUSY, sqlite3.SQLITE_CANTOPEN)
 
 
@@ -61,7 +63,7 @@ class SqliteStore:
         saved = [(key, value) for key, value in changes.items() if value is not None]
         deleted = [(key,) for key, value in changes.items() if value is None]
         with self._translated(), self._database:
-            self._database.executemany("INSERT OR REPLACE INTO records VALUES (?, ?)", saved)
+            self._database.executemany(_SAVE, saved)
             self._database.executemany("DELETE FROM records WHERE key = ?", deleted)
 
     def _is_new(self) -> bool:
