@@ -1,6 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 STUBS := allocator/offerd/v1/resources_pb2.py
+PEERS := .tools/ray/installed .tools/dask/installed .tools/nomad/installed
 
 .PHONY: demo test lint bench clean
 
@@ -16,8 +17,20 @@ lint: .venv/installed-dev $(STUBS)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: .venv/installed $(STUBS)
+bench: .venv/installed-dev $(STUBS)
+	@$(MAKE) --keep-going $(PEERS) || echo "bench: a peer that is not installed is not measured" >&2
 	$(BIN)/python -m bench
+
+.tools/ray/installed: PACKAGE := ray
+.tools/dask/installed: PACKAGE := distributed
+.tools/ray/installed .tools/dask/installed:
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet --disable-pip-version-check $(PACKAGE)
+	touch $@
+
+.tools/nomad/installed:
+	micromamba create --yes --quiet --prefix $(CURDIR)/$(@D) --channel conda-forge nomad
+	touch $@
 
 clean:
 	rm -rf .venv .tools allocator/offerd/v1/*_pb2*
