@@ -29,13 +29,14 @@ FRAGMENTS = ",".join(f"{port}-{port}" for port in range(31001, 31033, 2))
 IN_USE = parse_resources(f"cpus:16;mem:2048;disk:1024;ports:[{FRAGMENTS}]")
 ROUNDS_PER_REPORT = 5
 SHAPES = 50
+LIMITS = {"frameworks": 30_000}  # All belong to one user.
 
 
 class Cluster:
     """Like agents, each with a little outside load of its own."""
 
     def __init__(self, agents: int, host: Resources, roles: Sequence[RoleSettings] = ()) -> None:
-        self.core = Allocator(Settings(role=roles), Random(0))
+        self.core = Allocator(Settings.model_validate({"role": roles, "limits": LIMITS}), Random(0))
         self.now_ms = 0
         self.host = host
         self.agents = [f"agent-{number}" for number in range(agents)]

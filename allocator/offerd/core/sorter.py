@@ -157,7 +157,7 @@ class Sorter(Generic[Client]):
             order, skipped = node.order, done.get(node, 0)
             if skipped < len(order):
                 if node.stale and len(order) > 1:
-                    self._rerank(node)
+                    self._rerank(node, skipped)
                 child = order[skipped][3]
                 if child.client is None:
                     node = child
@@ -215,11 +215,12 @@ class Sorter(Generic[Client]):
             for node in self._nodes():
                 node.stale.update(node.children.values())
 
-    def _rerank(self, node: Node[Client]) -> None:
+    def _rerank(self, node: Node[Client], likely: int) -> None:
+        """After a turn the one stale child is at index `likely`."""
         order = node.order
         for child in node.stale:
             if child.key is not None and (key := self._key(child)) != child.key:
-                del order[bisect_left(order, child.key)]
+                del order[likely if order[likely] is child.key else bisect_left(order, child.key)]
                 insort(order, key)
                 child.key = key
         node.stale.clear()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from bisect import bisect_left
 from collections.abc import Iterable, Iterator
 
 from offerd.errors import Invalid
@@ -13,7 +14,7 @@ MAX_NUMBER = 2**32 - 1
 class Ranges:
     """Immutable, and with the operators of `frozenset`, so that one code path serves both."""
 
-    __slots__ = ("_size", "spans")
+    __slots__ = ("spans",)
 
     def __init__(self, spans: Iterable[Span] = ()) -> None:
         merged: list[Span] = []
@@ -25,7 +26,13 @@ class Ranges:
             else:
                 merged.append((first, last))
         self.spans = tuple(merged)
-        self._size = sum(last - first + 1 for first, last in merged)
+
+    @staticmethod
+    def _of_disjoint(spans: Iterable[Span]) -> Ranges:
+        """Trust that they ascend, with gaps between."""
+        ranges = Ranges()
+        ranges.spans = tuple(spans)
+        return ranges
 
     def __or__(self, other: Ranges) -> Ranges:
         return Ranges(self.spans + other.spans)
@@ -38,22 +45,33 @@ class Ranges:
             while hole and hole[0] <= last:
                 if hole[0] > first:
                     kept.append((first, hole[0] - 1))
-                first = max(first, hole[1] + 1)
+                if hole[1] >= first:
+                    first = hole[1] + 1
                 if hole[1] > last:
                     break  # It reaches into the next span too.
                 hole = next(holes, None)
             if first <= last:
                 kept.append((first, last))
-        return Ranges(kept)
+        return Ranges._of_disjoint(kept)
 
     def __and__(self, other: Ranges) -> Ranges:
         return self - (self - other)
 
     def __le__(self, other: Ranges) -> bool:
-        return self.spans == other.spans or not self - other
+        spans = other.spans
+        if self.spans == spans:
+            return True
+        for first, last in self.spans:
+            after = bisect_left(spans, (first + 1,))
+            if not after or spans[after - 1][1] < last:
+                return False
+        return True
 
     def __len__(self) -> int:
-        return self._size
+        return sum([last - first + 1 for first, last in self.spans])
+
+    def __bool__(self) -> bool:
+        return bool(self.spans)
 
     def __iter__(self) -> Iterator[int]:
         for first, last in self.spans:
@@ -75,4 +93,4 @@ class Ranges:
                 break
             taken.append((first, min(last, first + count - 1)))
             count -= last - first + 1
-        return Ranges(taken)
+        return Ranges._of_disjoint(taken)

@@ -1,5 +1,6 @@
 """Offers cut to a request: one task or one gang a turn, merged into one offer for each agent."""
 
+from collections import defaultdict
 from collections.abc import Collection, Hashable, Iterator, Sequence
 
 from offerd.core.books.holds import NO_HOLDS
@@ -22,6 +23,7 @@ class DeclaredOffers:
 
     def __init__(self, state: State, gained: Collection[Agent]) -> None:
         self.made: list[Offer] = []
+        self.served: defaultdict[Request, dict[Agent, Offer]] = defaultdict(dict)
         self.placer = Placer(state, NO_HOLDS, state.rejections)
         self.dead_ends = DeadEnds(state, gained)
         self.next_overdue_ms: int | None = None
@@ -31,7 +33,6 @@ class DeclaredOffers:
         self._holdable = Holdable(state.agents)
         self._impossible: set[Hashable] = set()
         self._holding: set[Request] = set()
-        self._merged: dict[tuple[Request, Agent], Offer] = {}
         self._grants: dict[tuple[Seat, bool], Iterator[bool]] = {}
 
     def serve(self, seat: Seat, only_if_owed: bool) -> bool:
@@ -96,12 +97,14 @@ class DeclaredOffers:
 
     def _offer(self, seat: Seat, request: Request, picks: Sequence[Pick]) -> None:
         state = self._state
-        merged = {} if request.rules.gang else self._merged
+        merged = self.served[request]
+        if request.rules.gang:
+            merged.clear()  # Each gang has offers of its own.
         for agent, cut in picks:
-            if offer := merged.get((request, agent)):
+            if offer := merged.get(agent):
                 offers.extend(state, offer, cut)
             else:
-                merged[request, agent] = offer = offers.make(state, seat, agent, cut, request)
+                merged[agent] = offer = offers.make(state, seat, agent, cut, request)
                 self.made.append(offer)
         if request.rules.gang:
             offers.bind_into_gang(list(merged.values()))

@@ -87,9 +87,8 @@ def _lend(state: State, open_agents: list[Agent], gained: dict[Agent, None]) -> 
 
 
 def _requeue(state: State, declared: DeclaredOffers) -> None:
-    for offer in declared.made:
-        assert offer.request
-        offers.queue(state, offer.seat.framework, offer.request)
+    for request in declared.served:
+        offers.queue(state, state.frameworks[request.framework_id], request)
 
 
 def _take_turns(
