@@ -40,11 +40,14 @@ class Placer:
     def query(self, ask: Ask) -> tuple[Query, Search]:
         """The ask as things stand."""
         known = self._queries.get(ask)
-        if not known or self._has_quota or known[0].holds is not self.holds or known[0].pooled:
+        if not known or not self.is_current(known[0]):
             query = Query(self._state, ask, self.holds, known[0].tally if known else None)
             key = query.key
             known = self._queries[ask] = query, self._searches.setdefault(key, Search(key))
         return known
+
+    def is_current(self, query: Query) -> bool:
+        return query.holds is self.holds and not (self._has_quota or query.pooled)
 
     def candidates(self, query: Query, search: Search) -> Candidates:
         if search.candidates is None:
@@ -54,7 +57,8 @@ class Placer:
 
     def pick(self, query: Query, search: Search) -> Pick | None:
         """Choose for one task, which the caller must book before it picks again."""
-        picked = self.candidates(query, search).pick(query, self._familiar_rows(query.seat))
+        candidates = search.candidates or self.candidates(query, search)
+        picked = candidates.pick(query, self._familiar_rows(query.seat))
         if picked and query.tally:
             query.tally.add(picked.agent)
         return picked
@@ -63,7 +67,8 @@ class Placer:
         """Where the framework launched lately, and may have left warm caches."""
         if seat and seat not in self._familiar:
             agents: list[Agent] = self._state.used.used_by(seat.framework, self._state.now_ms)
-            self._familiar[seat] = np.array([a.slot for a in agents if a.connected], np.intp)
+            rows = [agent.slot for agent in agents if agent.connected]
+            self._familiar[seat] = np.array(rows, np.intp) if rows else self._familiar[None]
         return self._familiar[seat]
 
 

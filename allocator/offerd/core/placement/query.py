@@ -112,6 +112,6 @@ class Query:
 
     def headroom(self, agent: Agent, name: str) -> int:
         headroom = headroom_milli(agent, name)
-        if headroom > 0 and (hold := self.binding.on(agent)):
+        if self.binding.agents and headroom > 0 and (hold := self.binding.on(agent)):
             return max(headroom - hold.milli(agent, name), 0)
         return headroom

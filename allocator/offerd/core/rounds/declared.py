@@ -62,6 +62,19 @@ class DeclaredOffers:
                     break
                 self._offer(seat, request, picks)
                 yield True
+                if not (request.rules.gang or state.unneeded.landings):
+                    yield from self._grant_more(seat, request, query, search)
+
+    def _grant_more(
+        self, seat: Seat, request: Request, query: Query, search: Search
+    ) -> Iterator[bool]:
+        """While the query that just placed a task stays good, nothing else needs checking."""
+        placer = self.placer
+        while request.unplaced > 0 and placer.is_current(query):
+            if not (picked := placer.pick(query, search)):
+                return
+            self._offer(seat, request, (picked,))
+            yield True
 
     def _pick(self, query: Query, request: Request, search: Search) -> Sequence[Pick]:
         tasks = query.ask.at_once
