@@ -79,7 +79,7 @@ class MasterLink:
         """Serve one stream for as long as it lasts, and return why it ended. None: open it anew."""
         connection, pings = self.masters.connection, self.masters.are_several
         try:
-            async with rpc.open_async_channel(address, connection, pings) as channel:
+            async with rpc.open_async_channel(address, connection, pings, bulky=False) as channel:
                 call = AgentServiceStub(channel).Connect(metadata=rpc.credentials(connection))
                 first = await self._register(call, address)
                 if self.masters.are_several and not pings:

@@ -88,13 +88,15 @@ def open_channel(address: str, connection: Connection) -> grpc.Channel:
 
 
 def open_async_channel(
-    address: str, connection: Connection, pings: bool = False
+    address: str, connection: Connection, pings: bool = False, bulky: bool = True
 ) -> grpc.aio.Channel:
     """Pings tell of a frozen master sooner than heartbeats, which helps if another takes over.
 
     gRPC answers them outside the master's event loop, so a busy master is not taken for frozen.
+    A `bulky` channel also pings after what it receives, to size its window.
     """
     options = (*CHANNEL_OPTIONS, *(_keepalive(FAILOVER_PING_TIMEOUT_MS) if pings else ()))
+    options += (("grpc.http2.bdp_probe", int(bulky)),)
     if connection.tls:
         return grpc.aio.secure_channel(address, _trust(connection), options)
     return grpc.aio.insecure_channel(address, options)

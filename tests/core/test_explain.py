@@ -113,6 +113,9 @@ def test_ten_thousand_agents_that_all_differ_make_a_screenful():
     why = h.explain("cpus:6", rules=rules("rack>=2000"))
     assert (why.fits, why.rejected) == (5000, {"constraints": 2000, "resources": 3000})
     assert len(repr(why)) < 2000
+    assert {detail.agents for each in why.rejections for detail in each.details} == {1}
+    [alike] = h.explain("gpus:1").rejections
+    assert [detail.agents for detail in alike.details] == [10_000]
     assert len(repr(h.explain("cpus:1", rules=rules("rack=none")))) < 2000
 
 

@@ -88,7 +88,7 @@ def replacements(world):
         return world.hosts[CURRENT.get().name]
 
     @asynccontextmanager
-    async def open_channel(address, connection, pings):
+    async def open_channel(address, connection, pings, bulky):
         call = world.network.call(address, "Connect")
         try:
             yield call

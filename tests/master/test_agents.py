@@ -33,6 +33,12 @@ def test_a_report_shuts_the_gate_and_a_malformed_one_does_not_open_it(cluster, g
         assert agent.next_launches()[0].command.env["OFFERD_JOB_ID"] == job_id
 
 
+def test_agents_are_told_to_spread_their_return_as_the_fleet_grows(cluster, gated):
+    with EmulatedAgent(cluster.connection, "a") as agent, EmulatedAgent(cluster.connection, "b"):
+        agent.send(renew_lease=True)
+        assert next(agent.stream).spread_seconds == 0.002
+
+
 def test_a_name_belongs_to_one_connected_agent(cluster, gated):
     with (
         EmulatedAgent(cluster.connection, "a"),

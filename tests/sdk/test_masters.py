@@ -49,6 +49,16 @@ def test_a_round_that_a_frozen_leader_drew_out_is_not_the_last():
     assert (masters.rounds, masters.electing) == (2, False)
 
 
+def test_a_herd_spreads_its_first_attempts_and_its_rounds():
+    herd = [Masters(THREE) for _ in range(200)]
+    for masters in herd:
+        masters.spread_seconds = 10
+    first, second, third = ([masters.failed(DOWN) for masters in herd] for _ in THREE.masters)
+    assert 0 <= min(first) < 2.5 < 7.5 < max(first) <= 10
+    assert set(second) == {0}
+    assert 5 <= min(third) < max(third) <= 10
+
+
 def test_pauses_are_short_for_the_length_of_an_election():
     now = 0.0
     masters = Masters(THREE, lambda: now)

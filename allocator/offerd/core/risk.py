@@ -65,3 +65,6 @@ class HeadroomTable:
                 return 0.0
             low, high = grid[safe[-1]], grid[min(safe[-1] + 1, points - 1)]
         return float(low)
+
+
+headroom_table = cache(HeadroomTable)  # Each scale-down analysis would fill one of its own.

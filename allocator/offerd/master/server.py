@@ -14,6 +14,7 @@ from offerd.master.access.tls import load_tls
 from offerd.master.addresses import advertised, bound_address, check_advertised, listen_on
 from offerd.master.config import MasterConfig
 from offerd.master.datadir import DataDir, claim_data_dir
+from offerd.master.garbage import collect_rarely
 from offerd.master.http import serve_http
 from offerd.master.office import Office
 from offerd.master.services.listener import serve_grpc
@@ -41,7 +42,7 @@ async def serve(config: MasterConfig, data_dir: Path) -> AsyncIterator[Connectio
 
 
 async def _start(stack: AsyncExitStack, config: MasterConfig, data_dir: Path) -> Connection:
-    tune_garbage_collector()  # Rebuilding a large state would set it off again and again.
+    tune_garbage_collector()
     # The ports come first, so that a master that cannot have them leaves no trace.
     tls = load_tls(config.tls, data_dir)
     check_advertised(config.advertise, tls)
@@ -71,13 +72,13 @@ async def _start(stack: AsyncExitStack, config: MasterConfig, data_dir: Path) ->
     if mesos:
         await stack.enter_async_context(serve_mesos(office, mesos, tls))
     background = await stack.enter_async_context(asyncio.TaskGroup())
+    stack.callback(background.create_task(collect_rarely()).cancel)
     stack.callback(background.create_task(office.run()).cancel)
     stack.push_async_callback(_finish_commit, office)
     while not await _is_ready(office):
         await asyncio.sleep(_READY_POLL_SECONDS)
     with suppress(Unreachable):  # The next term does it, then.
         await pin.check(office.store)  # A new cluster has its id only now.
-    tune_garbage_collector()
 
     url = f"http{'s' if tls else ''}://{advertised(bound_address(http), config.advertise, tls)}"
     masters = (public, *home.listed_masters) if config.etcd.endpoints else (public,)

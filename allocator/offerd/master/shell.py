@@ -4,13 +4,14 @@ import asyncio
 import secrets
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from itertools import starmap
 from random import Random
 from typing import Any
 
 from offerd.core import effects
 from offerd.core.allocator import Allocator
 from offerd.core.books.records import Record
-from offerd.core.events import Event, LoadReported, MasterStalled
+from offerd.core.events import Event, MasterStalled
 from offerd.core.state import State
 from offerd.errors import OfferdError, Unreachable
 from offerd.master.access.registry import Registry
@@ -23,6 +24,7 @@ from offerd.master.delivery import Delivery
 from offerd.master.metrics import Metrics
 from offerd.master.output import OutputRelay
 from offerd.master.questions import Questions
+from offerd.master.reports import decode_load
 from offerd.master.stores import codec
 from offerd.master.stores.base import Store
 from offerd.master.streams import Peers, Stream
@@ -81,6 +83,7 @@ class Shell:
         self._delivery = Delivery(self.agents, self.frameworks, self.registry)
         self._loop = asyncio.get_running_loop()
         self._changes: dict[str, codec.Stored | None] = {}
+        self._reports: list[tuple[str, agent_pb2.LoadReport]] = []
         self._due = asyncio.Event()
         self._next: _Commit | None = None
         self._last: _Commit | None = None
@@ -98,25 +101,22 @@ class Shell:
     def masters(self) -> list[str]:
         return [member.address for member in self.store.members]
 
+    def take_report(self, agent_id: str, report: agent_pb2.LoadReport) -> None:
+        """Nobody waits for its answer, so reports are applied together, before the next round."""
+        if not self._reports:
+            self._wake_by(now_ms() + _REPORT_BATCH_MS)
+        self._reports.append((agent_id, report))
+
     def apply(self, event: Event) -> None:
-        self.flush_soon()
-        self._handle(event)
-
-    def take_report(self, event: LoadReported) -> None:
-        """Nobody waits for its answer, so the reports of a moment share one round."""
-        self._handle(event)
-        self._wake_by(self.state.now_ms + _REPORT_BATCH_MS)
-
-    def _handle(self, event: Event) -> None:
         if self._end:
             raise self._end
+        self.flush_soon()
         try:
             self._core.handle(event, self._read_clock())
         except OfferdError:
             raise
         except Exception as error:
             self._bug = error  # The books may be half changed, so none of this may be stored.
-            self.flush_soon()
             raise Unreachable(f"the master failed, and rebuilds its state: {error!r}") from None
 
     def keep(self, record: codec.Stored, kept: bool = True) -> None:
@@ -192,6 +192,7 @@ class Shell:
     async def _store_and_send(self) -> None:
         if self._bug:
             raise self._bug
+        self._apply_reports()
         with self.metrics.round_seconds.time():
             batch = self._core.settle(self._read_clock())
         for effect in batch:
@@ -215,6 +216,12 @@ class Shell:
         for record in filter(None, changes.values()):
             for changed in self._watchers.get(record.id, ()):
                 changed.set()
+
+    def _apply_reports(self) -> None:
+        reports, self._reports = self._reports, []
+        time_ms = self._read_clock()
+        for event in list(starmap(decode_load, reports)):
+            self._core.handle(event, time_ms)
 
     def _read_clock(self) -> int:
         time_ms = now_ms()

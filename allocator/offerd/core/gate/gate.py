@@ -6,7 +6,7 @@ from offerd.core.deadlines import Expiries
 from offerd.core.gate.load import GATED, Estimate, Measurement, estimate_load
 from offerd.core.gate.pressure import review_pressure
 from offerd.core.resources import MILLI
-from offerd.core.risk import HeadroomTable, overload_risk
+from offerd.core.risk import headroom_table, overload_risk
 from offerd.core.settings import GateSettings
 
 
@@ -17,7 +17,7 @@ class Gate:
         self.deadlines: Expiries[tuple[Agent, str]] = Expiries()
         self._table = table
         self._headroom = {
-            name: HeadroomTable(budget.threshold, budget.risk)
+            name: headroom_table(budget.threshold, budget.risk)
             for name, budget in self.budgets.items()
         }
 

@@ -8,7 +8,7 @@ from offerd.core.books.table import AgentTable, Counts
 from offerd.core.gate.load import GATED
 from offerd.core.lending.outlook import Outlook, outlook
 from offerd.core.resources import MILLI, Ranges, Resources
-from offerd.core.risk import HeadroomTable, overload_risk
+from offerd.core.risk import headroom_table, overload_risk
 from offerd.core.settings import Settings
 
 _SHUNNED_MS = 300_000  # For so long after an eviction, loans go to other agents first.
@@ -31,7 +31,7 @@ class Lender:
         self._outdated: dict[Agent, None] = {}
         self._outlooks: defaultdict[Agent, dict[str, Outlook | None]] = defaultdict(dict)
         self._headroom = {
-            name: HeadroomTable(budget.threshold, budget.risk)
+            name: headroom_table(budget.threshold, budget.risk)
             for name, budget in self.budgets.items()
         }
 

@@ -162,8 +162,10 @@ def _group(query: Query, predicate: Predicate, agents: list[Agent]) -> Rejection
     for agent in sample:
         names[predicate.why(query, agent)].append(agent.info.name)
     commonest = sorted(names, key=lambda message: -len(names[message]))[:_MESSAGES]
+    # Only repeats are scaled up, which is exact where all agents are alike, and where none are.
+    others, asked = len(agents) - 1, max(len(sample) - 1, 1)
     details = [
-        Detail(each, len(names[each]) * len(agents) // len(sample), names[each][:_EXAMPLES])
+        Detail(each, 1 + (len(names[each]) - 1) * others // asked, names[each][:_EXAMPLES])
         for each in commonest
     ]
     return Rejection(predicate.name, len(agents), details)

@@ -1,6 +1,5 @@
 """A row of JSON for every agent. The master serves others between two slices of them."""
 
-import asyncio
 import json
 from operator import attrgetter
 
@@ -8,19 +7,15 @@ from offerd.core.books.parties import Agent
 from offerd.core.gate.load import GATED
 from offerd.core.state import State
 from offerd.errors import NotFound, suggest
-
-_SLICE_AGENTS = 100
+from offerd.master.slices import in_slices
 
 
 async def heat_map(state: State, resource: str) -> bytes:
     if resource not in (known := {*GATED, *state.agents.total}):
         raise NotFound(f"no agent has {resource!r}{suggest(resource, known)}")
-    agents, pieces = sorted(state.agents, key=attrgetter("info.name")), []
-    for first in range(0, len(agents), _SLICE_AGENTS):
-        await asyncio.sleep(0)
-        rows = [_row(state, agent, resource) for agent in agents[first : first + _SLICE_AGENTS]]
-        pieces.append(json.dumps(rows)[1:-1])
-    return f"[{','.join(pieces)}]".encode()
+    agents = sorted(state.agents, key=attrgetter("info.name"))
+    rows = await in_slices(json.dumps(_row(state, agent, resource)) for agent in agents)
+    return f"[{','.join(rows)}]".encode()
 
 
 def _row(state: State, agent: Agent, resource: str) -> tuple[object, ...]:

@@ -19,6 +19,7 @@ from offerd.core.status import LIVE, TaskState
 from offerd.core.tracker import Tracker
 from offerd.master.dashboard.heat import measured_use
 from offerd.master.lookup import Subject, Unplaced, id_of
+from offerd.master.slices import in_slices
 from offerd.master.views import explanation, parties, work
 
 Panel = dict[str, Any]
@@ -65,11 +66,12 @@ async def waiting(state: State, limit: int) -> Panel:
     return {"rows": rows, "total": len(subjects)}
 
 
-def jobs(state: State, search: str) -> Panel:
+async def jobs(state: State, search: str) -> Panel:
     found = work.list_jobs(state)
     if search := search.strip().casefold():
         found = [j for j in found if search in f"{j.id} {j.name} {j.user} {j.role}".casefold()]
-    rows = [_plain(work.describe_job(state, job)) for job in found[:MOST_ROWS]]
+    shown = (job for job in found[:MOST_ROWS] if job.id in state.jobs)  # Or forgotten meanwhile.
+    rows = await in_slices(_plain(work.describe_job(state, job)) for job in shown)
     return {"rows": rows, "total": len(found)}
 
 

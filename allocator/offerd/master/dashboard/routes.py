@@ -121,7 +121,7 @@ class Dashboard:
         return await panels.waiting(visit.shell.state, limit)
 
     async def jobs(self, visit: Visit) -> Panel:
-        return panels.jobs(visit.shell.state, visit.text("search"))
+        return await panels.jobs(visit.shell.state, visit.text("search"))
 
     async def work(self, visit: Visit) -> Panel:
         return panels.subject(visit.shell.state, find(visit.shell.state, visit.text("id")))

@@ -1,6 +1,5 @@
 """The agents' stream."""
 
-import asyncio
 import logging
 from functools import partial
 from weakref import WeakKeyDictionary
@@ -14,7 +13,6 @@ from offerd.errors import Conflict, Forbidden, Invalid, NotYet, Superseded
 from offerd.master.access.records import Kind, hash_secret
 from offerd.master.clock import now_ms
 from offerd.master.office import Office
-from offerd.master.reports import decode_load
 from offerd.master.services.guard import Call, Service, rpc
 from offerd.master.shell import Shell
 from offerd.master.streams import Stream
@@ -27,7 +25,6 @@ _AGENT_ID_DIGITS = 32
 _LONGEST_DELAY_MS = 600_000  # Further back than this, the clock was reset.
 _CONTEST_REPORTS = 12  # Three times as long as the stream of a dead host lasts.
 _REGISTRATIONS_PER_SECOND = 1000  # About as many as a master can take.
-_REGISTRATIONS_AT_ONCE = 50
 _SPREADS_PER_LEASE = 6
 
 
@@ -36,15 +33,12 @@ class AgentService(Service, agent_pb2_grpc.AgentServiceServicer):
         super().__init__(office)
         # For an open stream: the name and boot that also claim its id, and since when.
         self._rivals: WeakKeyDictionary[object, tuple[tuple[str, str], int]] = WeakKeyDictionary()
-        self._turnstile = asyncio.Semaphore(_REGISTRATIONS_AT_ONCE)
 
     @rpc
     async def Connect(self, _: object, call: Call) -> None:
         first = await call.context.read()
         if not isinstance(first, agent_pb2.ConnectRequest) or not first.HasField("register"):
             raise Invalid("an agent's first message must hold its registration")
-        async with self._turnstile:  # Or none of a herd is answered until all have given up.
-            await asyncio.sleep(0)
         shell, info = call.shell, _decode_info(first.register)
         _check_identity(call, info.name)
         if known := shell.state.agents.by_id.get(info.id):  # It would inherit that agent's tasks.
@@ -176,7 +170,7 @@ def _receive(
         _time_launch(shell, event)
         shell.apply(event)
     if message.HasField("load"):
-        shell.take_report(decode_load(agent_id, message.load))
+        shell.take_report(agent_id, message.load)
     for chunk in message.output:
         shell.output_reads.receive(agent_id, chunk)
     for piece in message.files:

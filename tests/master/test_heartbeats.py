@@ -1,0 +1,18 @@
+"""Heartbeats to more peers than one slice holds."""
+
+import asyncio
+from collections import Counter
+
+from offerd.master.streams import Peers
+from offerd.together import running
+from offerd.v1.agent_pb2 import ConnectResponse
+
+
+async def test_every_silent_peer_gets_one_heartbeat_in_some_slice_and_is_then_dropped():
+    peers, slices = Peers(ConnectResponse, 0.01, send_every=3), []
+    streams = [peers.attach(str(number)) for number in range(170)]
+    async with running(peers.keep_alive(lambda: slices.append(peers.seal()))):
+        errors = await asyncio.gather(*(stream.closed for stream in streams))
+    assert {str(error) for error in errors} == {"the master heard no heartbeat"}
+    assert Counter(stream for each in slices for stream in each) == Counter(streams)
+    assert max(map(len, slices)) <= 50
