@@ -35,14 +35,23 @@ def heard(peer, agent):
         return []
 
 
-def test_a_start_travels_with_other_news(ends):
+def test_a_start_travels_with_its_end(ends):
     peer, agent = ends
     peer.send(STARTED)
     assert (heard(peer, agent), peer.is_blocked) == ([], False)
     peer.send(ENDED)
-    peer.send(STARTED)
-    assert heard(peer, agent) == [STARTED, ENDED, STARTED]
-    assert peer.seconds_until_due is None
+    assert (heard(peer, agent), peer.seconds_until_due) == ([STARTED, ENDED], None)
+
+
+@pytest.mark.parametrize(
+    ("news", "is_held"),
+    [([ENDED], True), ([ENDED] * 8, False), ([{"kind": "measured"}], False)],
+)
+def test_ends_wait_for_a_new_task_unless_they_are_several(ends, news, is_held):
+    peer, agent = ends
+    for message in (messages := [STARTED | {"id": "new"}, *news]):
+        peer.send(message)
+    assert heard(peer, agent) == ([] if is_held else messages)
 
 
 def test_later_starts_do_not_hold_the_first_for_longer(ends, clock):

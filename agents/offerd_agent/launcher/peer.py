@@ -6,9 +6,10 @@ from collections import deque
 
 from offerd_agent.launcher.protocol import Decoder, Message, encode
 
-# News of a start waits this long for company. A very short task's end then travels with it,
-# which spares the master a message and a commit.
-_HOLD_SECONDS = 0.005
+# A message costs the master a round and a commit. So while tasks that have only just started may
+# yet end, news waits for them: this long at most, or until it frees this many slots.
+_HOLD_SECONDS = 0.01
+_ENDS_PER_MESSAGE = 8
 _READ_BYTES = 2**16
 
 
@@ -23,6 +24,8 @@ class Peer:
         self._decoder = Decoder()
         self._unsent = bytearray()
         self._held_until: float | None = None
+        self._held_starts: set[str] = set()  # Of tasks that still run.
+        self._held_ends = 0
 
     @property
     def is_blocked(self) -> bool:
@@ -48,16 +51,22 @@ class Peer:
         return bool(data)
 
     def send(self, message: Message) -> None:
-        if message["kind"] != "started":
-            self._held_until = None
-        elif not self._unsent:
+        if not self._unsent:
             self._held_until = time.monotonic() + _HOLD_SECONDS
         self._unsent += encode([message])
+        if message["kind"] == "started":
+            self._held_starts.add(message["id"])
+        elif message["kind"] == "ended":
+            self._held_starts.discard(message["id"])
+            self._held_ends += 1
+        else:
+            self._held_until = None
 
     def flush(self) -> None:
-        if not self._unsent or (self._held_until or 0) > time.monotonic():
+        expects_more = (self._held_starts or self.orders) and self._held_ends < _ENDS_PER_MESSAGE
+        if not self._unsent or (expects_more and time.monotonic() < (self._held_until or 0)):
             return
-        self._held_until = None
+        self._held_until, self._held_starts, self._held_ends = None, set(), 0
         try:
             del self._unsent[: self.socket.send(self._unsent)]
         except BlockingIOError:

@@ -21,7 +21,6 @@ STOP_GRACE_SECONDS = 1.0
 _DEADLINE_POLL_SECONDS = 0.05
 _FULL_DISK_POLL_SECONDS = 1.0
 _DESCRIPTORS = 10_240  # Two for each task. macOS allows no more.
-_STARTS_PER_TURN = 4  # So that the master refills the first slots while the next ones start.
 
 
 class Server:
@@ -109,13 +108,11 @@ class Server:
             self._detach()
 
     def _obey_some(self) -> None:
-        starts = 0
-        while self._peer and self._peer.orders and starts < _STARTS_PER_TURN:
-            order = self._peer.orders.popleft()
-            starts += order["kind"] == "start"
-            self._obey(order, self._peer)
-        if starts > 1:
-            self._supervisor.reap()  # The first may have ended by now.
+        """One start a turn, so that the master refills the first slots while the next start."""
+        while self._peer and self._peer.orders:
+            self._obey(order := self._peer.orders.popleft(), self._peer)
+            if order["kind"] == "start":
+                break
 
     def _obey(self, order: Message, peer: Peer) -> None:
         match order["kind"]:

@@ -57,3 +57,5 @@ def main() -> None:
     except OfferdError as error:
         say(str(error))
         sys.exit(1)
+    finally:
+        gc.freeze()  # Or the exit would scan every object, several times.

@@ -6,6 +6,7 @@ import getpass
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import cache
 from typing import Self, TypeVar
 
 from offerd.client import views
@@ -53,6 +54,7 @@ class Caller:
             return self._dialer.ask_once(call, doubt)
 
 
+@cache  # It may read the password file.
 def local_user() -> str:
     try:
         return getpass.getuser()

@@ -1,6 +1,7 @@
 """The calls that follow jobs and tasks, and bring back what they made."""
 
 import asyncio
+from contextlib import suppress
 from itertools import islice
 
 from offerd.core.books.records import Job, Task
@@ -39,11 +40,11 @@ class FollowingCalls:
                 if sent:
                     await changed.wait()
                 changed.clear()
-                progress = work.progress(shell.state, find_work(shell.state, full_id))
+                progress = work.progress(shell.state, subject := find_work(shell.state, full_id))
                 if progress != sent:
                     await call.write(sent := progress)
-                if progress.total > 1 and not progress.done:
-                    await asyncio.sleep(_PROGRESS_SECONDS)
+                if isinstance(subject, Job) and progress.total > 1 and not progress.done:
+                    await _pause(subject, changed)
 
     @rpc
     async def ReadLogs(self, request: api.ReadLogsRequest, call: Call) -> None:
@@ -96,6 +97,18 @@ class FollowingCalls:
         )
         for page in pages(work.describe_job(state, job) for job in found[: request.limit or None]):
             await call.write(api.ListJobsResponse(jobs=page, total=len(found)))
+
+
+async def _pause(job: Job, changed: asyncio.Event) -> None:
+    """Let changes gather, but hold back no news of its end."""
+    has_changed = False
+    with suppress(TimeoutError):
+        async with asyncio.timeout(_PROGRESS_SECONDS):
+            while job.ended_ms is None:
+                has_changed = await changed.wait()
+                changed.clear()
+    if has_changed:
+        changed.set()
 
 
 def _record_id(subject: Job | Task | Unplaced) -> str:
