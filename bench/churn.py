@@ -10,8 +10,8 @@ import sys
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from functools import partial
-from threading import Event
 
 from bench.harness import Benchmark, Sample, Target
 from bench.lone import MIB, Lone, Setup, lone_cluster, run_job, run_tasks
@@ -30,39 +30,48 @@ _DAEMONS = ("master", "agent", "launcher")
 _SIZES = (*(f"{each} memory" for each in _DAEMONS), "master disk", "agent disk")
 
 
+@dataclass(slots=True)
+class Load:
+    """Small jobs from a script, and as many tasks from a framework. Each has a thread."""
+
+    is_wanted: bool = True
+    jobs: int = 0
+    batches: int = 0
+
+    @property
+    def tasks(self) -> int:
+        return BATCH * (self.jobs + self.batches)
+
+    def submit(self, client: Client) -> None:
+        while self.is_wanted:
+            run_job(client, COMMAND, BATCH)
+            self.jobs += 1
+
+    async def launch(self, cluster: Lone) -> None:
+        async with Framework("churn", connection=cluster.connection_file) as framework:
+            while self.is_wanted:
+                await run_tasks(framework, COMMAND, BATCH)
+                self.batches += 1
+
+
 def measure(minutes: float) -> Iterator[Sample]:
     with lone_cluster(SETUP) as (cluster, client), ThreadPoolExecutor() as pool:
-        stop, began, readings = Event(), time.monotonic(), []
-        loads = pool.submit(_jobs, client, stop), pool.submit(asyncio.run, _tasks(cluster, stop))
+        load, began, readings = Load(), time.monotonic(), []
+        threads = pool.submit(load.submit, client), pool.submit(asyncio.run, load.launch(cluster))
         try:
-            while len(readings) < READINGS and not any(load.done() for load in loads):
+            while len(readings) < READINGS and not any(each.done() for each in threads):
                 due = began + 60 * minutes * (len(readings) + 1) / READINGS
                 time.sleep(max(0, due - time.monotonic()))
                 readings.append(reading := _read(cluster))
                 shown = ", ".join(f"{name} {value:.0f}" for name, value in reading.items())
-                print(f"{time.monotonic() - began:.0f} s: {shown}", file=sys.stderr)
+                seconds = time.monotonic() - began
+                print(f"{seconds:.0f} s, {load.tasks:,} tasks: {shown}", file=sys.stderr)
         finally:
-            stop.set()
-        tasks = sum(load.result() for load in loads)
-    yield "churn: tasks", tasks
+            load.is_wanted = False
+        for each in threads:
+            each.result()
+    yield "churn: tasks", load.tasks
     yield from _growth(readings)
-
-
-def _jobs(client: Client, stop: Event) -> int:
-    tasks = 0
-    while not stop.is_set():
-        run_job(client, COMMAND, BATCH)
-        tasks += BATCH
-    return tasks
-
-
-async def _tasks(cluster: Lone, stop: Event) -> int:
-    tasks = 0
-    async with Framework("churn", connection=cluster.connection_file) as framework:
-        while not stop.is_set():
-            await run_tasks(framework, COMMAND, BATCH)
-            tasks += BATCH
-    return tasks
 
 
 def _read(cluster: Lone) -> dict[str, float]:

@@ -1,11 +1,13 @@
 """What the daemons take when idle, and what a huge queued array adds."""
 
+import compileall
 import subprocess
 import time
 from collections.abc import Iterator
 from functools import partial
 from statistics import median
 
+import offerd
 from bench.harness import Benchmark, Sample, Target
 from bench.lone import DEFAULTS, MIB, TASK, Lone, cpu_seconds, lone_cluster
 from bench.sealed import sealed
@@ -18,6 +20,7 @@ QUEUED_TASKS = 1_000_000
 
 
 def measure() -> Iterator[Sample]:
+    compileall.compile_dir(offerd.__path__[0], quiet=1)  # As installing it from a wheel does.
     with lone_cluster(DEFAULTS) as (cluster, client):
         yield from _idle(cluster)
         yield "idle: offerd ps, s", median(_time_listing(cluster) for _ in range(LISTINGS))
