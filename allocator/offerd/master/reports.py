@@ -17,16 +17,18 @@ def decode_load(agent_id: str, report: LoadReport) -> LoadReported:
         launch_id, revocable = each.launch_id, each.revocable
         cpus[revocable][launch_id], mem[revocable][launch_id] = each.cpus, each.mem
         past_cpus[launch_id], past_mem[launch_id] = each.history_cpus, each.history_mem
-    given = given_fields(report)
     summaries = {
         name: Summary(now.capacity, now.mean, now.deviation, now.forecast, *parts)
-        for name, parts in (("cpus", cpus), ("mem", mem))
-        if (now := given.get(name)) is not None
+        for name, now, parts in (("cpus", report.cpus, cpus), ("mem", report.mem, mem))
+        if name in report
     }
     histories = {
         name: History(past.mean, past.deviation, past.peak, past.latest, parts)
-        for name, parts in (("cpus", past_cpus), ("mem", past_mem))
-        if (past := given.get(f"{name}_history")) is not None
+        for name, past, parts in (
+            ("cpus", report.cpus_history, past_cpus),
+            ("mem", report.mem_history, past_mem),
+        )
+        if f"{name}_history" in report
     }
     known = given_fields(report.contention)
     contention = Contention(**known) if known else None
