@@ -35,7 +35,8 @@ def main(
     finally:  # A late failure must not cost what was measured before it.
         results = judge(samples, [each for suite in SUITES for each in suite.TARGETS])
         RESULTS.write_text(json.dumps([asdict(result) for result in results], indent=2) + "\n")
-        print_table([_row(result) for result in results])
+        if results:
+            print_table([_row(result) for result in results])
 
 
 def _row(result: Result) -> dict[str, object]:

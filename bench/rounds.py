@@ -1,5 +1,6 @@
 """The core's round, from the call to `settle` until it returns its offers. The gate is on."""
 
+import gc
 import time
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -21,7 +22,6 @@ from offerd.core.gate.load import Summary
 from offerd.core.handlers.offers import MAX_REFUSE_MS
 from offerd.core.resources import MILLI, Resources, parse_resources
 from offerd.core.settings import RoleSettings, Settings
-from offerd.daemon import tune_garbage_collector
 
 HOST = parse_resources("cpus:24;mem:4096;disk:4096;ports:[31000-32000]")
 SMALL_HOST = parse_resources("cpus:2;mem:2048;disk:2048")
@@ -134,7 +134,7 @@ def _expect(made: int, wanted: int, what: str) -> None:
 
 
 def _with_memory(work: Callable[[], Iterator[Sample]]) -> list[Sample]:
-    tune_garbage_collector()  # As the master does.
+    gc.disable()  # As in the master, which collects only now and then, between rounds.
     process = psutil.Process()
     before = most = process.memory_info().rss
     samples = []
