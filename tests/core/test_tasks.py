@@ -37,6 +37,22 @@ def heard(h):
     return [update.status.state for update in h.drain(SendUpdate)]
 
 
+@pytest.mark.parametrize(
+    ("outcome", "has_started"),
+    [
+        (Status(FINISHED, 0, Reason.EXITED), True),
+        (Status(TaskState.KILLED, 143, Reason.KILLED), True),
+        (Status(TaskState.KILLED, None, Reason.KILLED), False),
+        (Status(TaskState.FAILED, 127, Reason.START_FAILED), False),
+        (Status(TaskState.LOST, None, Reason.LAUNCHER_LOST), False),
+    ],
+)
+def test_an_exit_tells_of_a_start_that_was_never_reported(h, task, outcome, has_started):
+    h.advance(1)
+    h.send(LaunchUpdated(task.agent_id, task.id, outcome))
+    assert task.started_ms == (task.ended_ms if has_started else None)
+
+
 @pytest.mark.parametrize(("first", "second"), list(product(TaskState, repeat=2)))
 def test_a_task_never_moves_backward_and_the_first_outcome_wins(h, task, first, second):
     h.finish(task, state=first)

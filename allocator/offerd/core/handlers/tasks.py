@@ -118,7 +118,7 @@ def advance(state: State, task: Task, status: Status) -> None:
     state.task_counts[task.status.state] -= 1
     state.task_counts[status.state] += 1
     task.status = status
-    if status.state is TaskState.RUNNING and task.started_ms is None:
+    if task.started_ms is None and status.shows_a_start:
         task.started_ms = state.now_ms
     if status.state is not TaskState.UNREACHABLE:
         # The launch will never be repeated. Later tasks must name a live executor's own command.

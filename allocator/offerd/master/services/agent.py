@@ -8,7 +8,7 @@ from offerd import wire
 from offerd.core import events
 from offerd.core.books.records import AgentInfo
 from offerd.core.names import check_name
-from offerd.core.status import Reason, TaskState
+from offerd.core.status import TaskState
 from offerd.errors import Conflict, Forbidden, Invalid, NotYet, Superseded
 from offerd.master.access.records import Kind, hash_secret
 from offerd.master.clock import now_ms
@@ -178,10 +178,8 @@ def _receive(
 
 
 def _time_launch(shell: Shell, event: events.LaunchUpdated) -> None:
-    """A short task's first update may be its last."""
-    task, status = shell.state.tasks.get(event.launch_id), event.status
-    started = status.state is TaskState.RUNNING or status.reason == Reason.EXITED
-    if task and task.status.state is TaskState.STAGING and started:
+    task = shell.state.tasks.get(event.launch_id)
+    if task and task.status.state is TaskState.STAGING and event.status.shows_a_start:
         shell.metrics.launch_seconds.observe((now_ms() - task.launched_ms) / 1000)
 
 
