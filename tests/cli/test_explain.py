@@ -3,8 +3,10 @@
 import re
 from contextlib import ExitStack
 
+import pytest
+
 from offerd import Client
-from offerd.cli.explanation import SCREEN_LINES, explain_fully
+from offerd.cli.explanation import SCREEN_LINES, explain_briefly, explain_fully
 from offerd.client.views import Explanation
 from offerd.v1 import operator_pb2
 from tests.cli.shell import rows
@@ -90,3 +92,13 @@ def test_ten_thousand_agents_and_eight_causes_fit_on_one_screen():
     assert max(map(len, text.splitlines())) <= 100
     assert re.findall(r"(\w+) +1,250  ", text) == predicates.split()
     assert "behind a, b, c and 896 more" in text
+
+
+@pytest.mark.parametrize(("rejected", "about"), [(500, ""), (501, "~")])
+def test_counts_that_come_from_a_sample_say_so(rejected, about):
+    detail = {"message": "it is full", "agents": rejected - 100, "examples": ["n-1"]}
+    rejection = {"predicate": "resources", "agents": rejected, "details": [detail]}
+    why = Explanation.decode(operator_pb2.ExplainResponse(rejections=[rejection]))
+    who = f"(n-1 and {about}{rejected - 101} more)"
+    assert f"{rejected}  it is full {who}; and {about}100 other agents" in explain_fully(why)
+    assert who in explain_briefly(why)

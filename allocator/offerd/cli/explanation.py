@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import typer
 
-from offerd.cli.text import amounts, plural, printable, time_limit
+from offerd.cli.text import amounts, plural, printable, some, time_limit
+from offerd.core.placement.sampling import hedge
 
 if TYPE_CHECKING:
     from offerd.client.views import Explanation, Rejection, RulesInfo, Standing
@@ -48,8 +49,9 @@ def explain_briefly(explanation: Explanation) -> str:
     commonest = {each.predicate: each for each in reversed(explanation.rejections)}
     lines = [explanation.summary, *_rules_in_brief(explanation.rules)]
     lines += [f"{bound.name}: {bound.message}" for bound in explanation.bounds[:1]]
-    for predicate in explanation.rejected:
-        lines.append(f"{predicate} ({_who(commonest[predicate])}): {commonest[predicate].message}")
+    for predicate, agents in explanation.rejected.items():
+        rejection = commonest[predicate]
+        lines.append(f"{predicate} ({_who(rejection, agents)}): {rejection.message}")
     return "\n  ".join(map(printable, [*lines, *explanation.advice]))
 
 
@@ -91,7 +93,7 @@ def _rules(rules: RulesInfo) -> Iterator[str]:
 
 
 def _standing(standing: Standing) -> str:
-    ahead = f", behind {_some(standing.ahead, standing.position - 1)}" if standing.ahead else ""
+    ahead = f", behind {some(standing.ahead, standing.position - 1)}" if standing.ahead else ""
     return (
         f"Its place in the DRF order is {standing.position:,} of {standing.of:,}, "
         f"with a share of {standing.dominant_share:.1%}{ahead}."
@@ -109,7 +111,7 @@ def _sections(explanation: Explanation, detail: _Detail) -> dict[str, list[Entry
     ]
     pools = [f"{fits:,} from {pool}" for pool, fits in explanation.fits_by_pool.items() if fits]
     if pools:
-        caps.append(("pools", _some(pools[: detail.placements], len(pools))))
+        caps.append(("pools", some(pools[: detail.placements], len(pools))))
     return {
         "Room, the best first:": room,
         "Capped by:": caps,
@@ -124,19 +126,15 @@ def _rejections(explanation: Explanation, most_messages: int) -> Iterator[Entry]
     for predicate, agents in explanation.rejected.items():
         shown = [each for each in explanation.rejections if each.predicate == predicate]
         shown = shown[:most_messages]
-        texts = [f"{each.message} ({_who(each)})" for each in shown]
+        texts = [f"{each.message} ({_who(each, agents)})" for each in shown]
         if others := agents - sum(each.agents for each in shown):
-            texts[-1] += f"; and {plural(others, 'other agent')}"
+            texts[-1] += f"; and {hedge(agents)}{plural(others, 'other agent')}"
         yield f"{predicate:{names}}  {agents:{digits},}", texts[0]
         yield from (("", text) for text in texts[1:])
 
 
-def _who(rejection: Rejection) -> str:
-    return _some(rejection.examples, rejection.agents)
-
-
-def _some(named: Sequence[str], total: int) -> str:
-    return ", ".join(named) + (f" and {total - len(named):,} more" if total > len(named) else "")
+def _who(rejection: Rejection, rejected: int) -> str:
+    return some(rejection.examples, rejection.agents, hedge(rejected))
 
 
 def _align(entries: Sequence[Entry], width: int) -> Iterator[str]:

@@ -12,7 +12,8 @@ import typer
 
 from offerd.cli.options import JsonFlag
 from offerd.cli.table import print_table
-from offerd.cli.text import amounts, duration, plural, print_json, printable
+from offerd.cli.text import amounts, duration, plural, print_json, printable, some
+from offerd.core.placement.sampling import hedge
 from offerd.errors import Invalid
 
 if TYPE_CHECKING:
@@ -249,13 +250,12 @@ def _reasons(waiting: Waiting) -> Iterator[str]:
         yield f"{bound.name}: {bound.message}"
     for rejection in explanation.rejections:
         for detail in rejection.details:
-            agents = _some(detail.examples, detail.agents)
+            agents = _some(detail.examples, detail.agents, hedge(rejection.agents))
             yield f"{rejection.predicate} ({agents}): {detail.message}"
 
 
-def _some(names: Sequence[str], total: int) -> str:
-    shown = names[:MOST_NAMES]
-    return ", ".join(shown) + (f" and {total - len(shown):,} more" if total > len(shown) else "")
+def _some(names: Sequence[str], total: int, about: str = "") -> str:
+    return some(names[:MOST_NAMES], total, about)
 
 
 def _print_report(report: Report) -> None:

@@ -91,3 +91,8 @@ def duration(seconds: float) -> str:
     if hours:
         return f"{hours}h{minutes:02}m"
     return f"{minutes}m{seconds:02}s" if minutes else f"{seconds}s"
+
+
+def some(named: Sequence[str], total: int, about: str = "") -> str:
+    more = total - len(named)
+    return ", ".join(named) + (f" and {about}{more:,} more" if more > 0 else "")
