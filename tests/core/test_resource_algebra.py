@@ -6,7 +6,16 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from offerd.core.resources import EMPTY, Entry, Overdraft, Ranges, Resources, parse_resources, take
+from offerd.core.resources import (
+    EMPTY,
+    Entry,
+    Overdraft,
+    Ranges,
+    Resources,
+    cap,
+    parse_resources,
+    take,
+)
 from offerd.errors import Invalid
 
 spans = st.lists(st.tuples(st.integers(0, 40), st.integers(0, 40)).map(sorted).map(tuple))
@@ -83,3 +92,11 @@ def test_any_text_is_read_or_refused(text):
     except Invalid:
         return
     assert parse_resources(str(parsed)) == parsed
+
+
+@given(resources, resources, st.sampled_from(["cpus", "ports"]), st.integers(-1000, 5000))
+def test_what_a_result_takes_over_from_its_operand_is_right(a, b, name, most_milli):
+    for result in (a + b, a.without(b), (a + b) - a, cap(a, name, most_milli)):
+        anew = Resources(result.scalars, result.discrete)
+        for derived in ("has_reservations", "quantities", "counts", "sizes"):
+            assert getattr(result, derived) == getattr(anew, derived)

@@ -61,7 +61,7 @@ class Resources:
     ) -> None:
         """Trust the arguments: input from outside goes through `of`.
 
-        `like` saves work. It has reservations if these do.
+        `like` saves work. If it has no reservations, these must have none either.
         """
         self.scalars = scalars
         self.discrete = discrete = discrete or _NOTHING  # `Ranges` or `frozenset[str]` by key.
