@@ -40,10 +40,11 @@ def main(
 
 
 def _row(result: Result) -> dict[str, object]:
-    values, verdict = result.samples, "met" if result.met else "missed"
+    values = result.samples
+    verdict = {True: "met", False: "missed", None: "not measured"}[result.met]
     return {
         "FIGURE": result.name,
-        "MEDIAN": _number(result.value),
+        "MEDIAN": None if result.value is None else _number(result.value),
         "RANGE": f"{_number(min(values))}-{_number(max(values))}" if values[1:] else "",
         "TARGET": "" if result.target is None else f"{_number(result.target)}, {verdict}",
     }

@@ -182,7 +182,7 @@ def measure(name: str, tls: bool, agents: int = AGENTS) -> Iterator[Sample]:
 
 
 BENCHMARKS = (
-    Benchmark("fleet-plain", partial(measure, "fleet", tls=False), most_passes=1),
+    Benchmark("fleet-plain", partial(measure, "fleet", tls=False)),
     Benchmark("fleet-tls", partial(measure, "fleet with TLS", tls=True), most_passes=1),
 )
 TARGETS = (

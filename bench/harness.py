@@ -38,7 +38,7 @@ class Target:
 @dataclass(frozen=True, slots=True)
 class Result:
     name: str
-    value: float
+    value: float | None  # None: what it is compared with was not measured.
     target: float | None = None
     met: bool | None = None
     samples: Sequence[float] = ()
@@ -55,23 +55,25 @@ def run(benchmarks: Sequence[Benchmark], passes: int) -> Iterable[Sample]:
 
 
 def judge(samples: Iterable[Sample], targets: Sequence[Target]) -> list[Result]:
-    """Every figure, and then each target whose figures were measured."""
+    """Every figure, and then each target on one of them."""
     figures: dict[str, list[float]] = defaultdict(list)
     for name, value in samples:
         figures[name].append(value)
     medians = {name: median(values) for name, values in figures.items()}
     results = [Result(name, medians[name], samples=values) for name, values in figures.items()]
-    measured = (t for t in targets if t.figure in medians and (not t.per or t.per in medians))
-    return results + [_verdict(target, medians) for target in measured]
+    return results + [_verdict(target, medians) for target in targets if target.figure in medians]
 
 
 def _verdict(target: Target, medians: Mapping[str, float]) -> Result:
-    name, value = target.figure, medians[target.figure]
-    if target.per:
-        name, value = f"{name} / {target.per}", value / medians[target.per]
-    if target.at_least is not None:
-        return Result(f"{name}: at least", value, target.at_least, value >= target.at_least)
-    return Result(f"{name}: at most", value, target.at_most, value <= target.at_most)
+    is_floor = target.at_least is not None
+    name = " / ".join(filter(None, (target.figure, target.per)))
+    name, bound = (
+        (f"{name}: at least", target.at_least) if is_floor else (f"{name}: at most", target.at_most)
+    )
+    if target.per and target.per not in medians:
+        return Result(name, None, bound)
+    value = medians[target.figure] / medians.get(target.per, 1)
+    return Result(name, value, bound, value >= bound if is_floor else value <= bound)
 
 
 def run_peer(program: str, *arguments: object) -> dict[str, Any]:

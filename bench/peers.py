@@ -25,6 +25,7 @@ _FIGURES = {
 
 def _measure(name: str, program: str, *arguments: object) -> list[Sample]:
     figures = run_peer(program, *arguments)
+    print(f"{name} is at version {figures['version']}", file=sys.stderr)
     return [(f"{name}: {label}", figures[key]) for key, label in _FIGURES.items() if key in figures]
 
 

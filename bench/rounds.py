@@ -180,7 +180,11 @@ TARGETS = (
     Target("declared: placements a second", at_least=20_000),
     *(
         Target(f"{row} x10: {figure}", per=f"{row}: {figure}", at_most=most)
-        for row, timed in (("decline", "round 3"), ("quota", "round"), ("declared", "round"))
-        for figure, most in ((f"{timed}, ms", 15), ("memory, MiB", 12))
+        for row, timed in (
+            ("decline", ("round 1", "round 2", "round 3")),
+            ("quota", ("round", "idle round")),
+            ("declared", ("round",)),
+        )
+        for figure, most in (*((f"{each}, ms", 15) for each in timed), ("memory, MiB", 12))
     ),
 )

@@ -73,8 +73,12 @@ BENCHMARKS = (
     Benchmark("tasks like the peers", partial(sealed, measure, LIKE_PEERS)),
     Benchmark("tasks at defaults", partial(sealed, measure, DEFAULTS)),
 )
-TARGETS = (
-    Target("offerd, job: tasks/s", per="Ray: tasks/s", at_least=1),
-    Target("offerd, job: tasks/s", per="Nomad: tasks/s", at_least=50),
-    Target("offerd, job: start p50, ms", per="Ray: start p50, ms", at_most=1),
+TARGETS = tuple(
+    target
+    for route in ("offerd, job", "offerd, framework")
+    for target in (
+        Target(f"{route}: tasks/s", per="Ray: tasks/s", at_least=1),
+        Target(f"{route}: tasks/s", per="Nomad: tasks/s", at_least=50),
+        Target(f"{route}: start p50, ms", per="Ray: start p50, ms", at_most=1),
+    )
 )

@@ -8,7 +8,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
-from offerd.core.resources import MILLI
+from offerd.core.resources import MILLI, Quantities
 from offerd.core.status import Reason, Status, TaskState, Usage
 from offerd.errors import Invalid
 from offerd.v1.agent_pb2 import Launch
@@ -35,8 +35,11 @@ class Prepared(NamedTuple):
 
 
 def request_of(launch: Launch) -> Request:
-    milli = decode_resources(launch.resources).quantities
-    return Request(milli.get("cpus", 0) / MILLI, milli.get("mem", 0) / MILLI, launch.revocable)
+    return _request(decode_resources(launch.resources).quantities, launch.revocable)
+
+
+def _request(milli: Quantities, revocable: bool) -> Request:
+    return Request(milli.get("cpus", 0) / MILLI, milli.get("mem", 0) / MILLI, revocable)
 
 
 class Launches:
@@ -91,9 +94,10 @@ class Launches:
             self.leased.add(launch_id)
             self._pass_lease_on()
         try:
-            request = request_of(launch)
+            milli = decode_resources(launch.resources).quantities
+            request = _request(milli, launch.revocable)
             order = self._start_order(launch) | {"request": request}
-            prepared = Prepared(order, decode_resources(launch.resources).quantities.get("gpus", 0))
+            prepared = Prepared(order, milli.get("gpus", 0))
             if launch.bundle:
                 self.unpacking[launch_id] = prepared
                 self.on_bundle(launch)

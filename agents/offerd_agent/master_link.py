@@ -62,8 +62,10 @@ class MasterLink:
         while True:
             if failure := await self._try(masters.address):
                 self._log(failure)
-                self.registered = False
-                await asyncio.sleep(masters.failed(failure))
+                # Noticing a dead stream may have taken most of a lease.
+                is_urgent = self.registered and self.dialogue.launches.leased
+                self.registered, pause_seconds = False, masters.failed(failure)
+                await asyncio.sleep(0 if is_urgent else pause_seconds)
 
     def _log(self, failure: Unreachable) -> None:
         """Each cause once, and none loudly that an election explains."""

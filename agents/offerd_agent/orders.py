@@ -1,13 +1,15 @@
 """From the master's launch to the launcher's order."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import lru_cache
 
 from offerd.v1.agent_pb2 import Launch
 from offerd.wire import decode_command
 from offerd_agent.config import MAX_PROCESSES
 from offerd_agent.gpus.inventory import VISIBLE
 from offerd_agent.launcher.protocol import Message
-from offerd_agent.users import TaskUsers, login_environment
+from offerd_agent.users import Account, TaskUsers, login_environment
 from offerd_agent.workdir import WorkDir, check_launch_id
 
 # An executor is asked to stop by an event, so its grace period begins with a harmless signal.
@@ -22,6 +24,9 @@ class Orders:
     max_output_bytes: int
     cgroups: Message | None = None
     max_processes: int = MAX_PROCESSES
+    _login: Callable[[Account | None], dict[str, str]] = field(
+        default_factory=lambda: lru_cache(login_environment), init=False
+    )
 
     def start(self, launch: Launch) -> Message:
         launch_id = check_launch_id(launch.launch_id)
@@ -39,7 +44,7 @@ class Orders:
             "kind": "start",
             "id": launch_id,
             "argv": command.argv,
-            "env": {**login_environment(account), **command.env, **own},
+            "env": {**self._login(account), **command.env, **own},
             "cwd": command.cwd or sandbox,
             "user": account and account._asdict(),
             # The launcher makes this directory, and a bundle's sandbox is there already.

@@ -1,8 +1,9 @@
 """The open streams of agents and frameworks: batched, bounded and kept alive."""
 
 import asyncio
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable
+from itertools import count
 from typing import Any, Generic, TypeVar
 
 import grpc
@@ -15,6 +16,7 @@ Outgoing = TypeVar("Outgoing")
 
 MAX_BACKLOG_BYTES = 128 * 2**20
 _ITEM_BYTES = 200  # A guess at a small item's size. Measuring would serialize it twice.
+_SLICES = 100
 _SLICE_STREAMS = 50
 
 
@@ -23,6 +25,7 @@ class Stream(Generic[Outgoing]):
 
     def __init__(self, message_type: type[Outgoing]) -> None:
         self.beats = self.silent_beats = 0
+        self.phase = 0.0  # How far into each beat its turn comes. It never moves.
         self.most_bytes = MAX_BACKLOG_BYTES
         self.stamp: dict[str, Any] = {}  # Fields that every message carries.
         self._message_type = message_type
@@ -119,6 +122,7 @@ class Peers(Generic[Outgoing]):
         self.heartbeat_seconds = beat_seconds * send_every
         self._beat_seconds = beat_seconds
         self._send_every = send_every
+        self._serials = count()
         self._message_type = message_type
         self._drafting: dict[Stream[Outgoing], None] = {}  # A set with a repeatable order.
 
@@ -126,6 +130,7 @@ class Peers(Generic[Outgoing]):
         if older := self.streams.get(peer_id):
             older.close(Superseded("a newer connection with the same id took over"))
         stream = self.streams[peer_id] = Stream(self._message_type)
+        stream.phase = next(self._serials) // _SLICE_STREAMS % _SLICES / _SLICES
         return stream
 
     def detach(self, peer_id: str, stream: Stream[Outgoing]) -> bool:
@@ -161,16 +166,16 @@ class Peers(Generic[Outgoing]):
         loop = asyncio.get_running_loop()
         while True:
             # In slices over the whole beat: 10,000 heartbeats at once would hold launches up.
-            peer_ids, began = list(self.streams), loop.time()
-            slices = len(peer_ids) // _SLICE_STREAMS + 1
-            for number in range(slices):
-                for peer_id in peer_ids[number::slices]:
+            began, slices = loop.time(), defaultdict(list)
+            for peer_id, stream in self.streams.items():
+                slices[stream.phase].append(peer_id)
+            for phase in sorted(slices):
+                await asyncio.sleep(began + phase * self._beat_seconds - loop.time())
+                for peer_id in slices[phase]:
                     self._beat(peer_id)
                 if self._drafting:
                     flush_soon()
-                await asyncio.sleep(
-                    began + (number + 1) / slices * self._beat_seconds - loop.time()
-                )
+            await asyncio.sleep(began + self._beat_seconds - loop.time())
 
     def _beat(self, peer_id: str) -> None:
         if stream := self.streams.get(peer_id):

@@ -1,4 +1,7 @@
-"""What agents report of their load, and what the master makes of it."""
+"""What agents report of their load, and what the master makes of it.
+
+Each report makes several of these records, so they are not frozen: that is slower.
+"""
 
 import math
 from collections.abc import Mapping
@@ -13,7 +16,7 @@ GATED: Final = ("cpus", "mem")
 _LARGEST_FIGURE = 1e12
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Summary:
     """One resource's use over the window, in cores or MiB."""
 
@@ -30,7 +33,7 @@ class Summary:
         return _are_sound(self.capacity, self.mean, self.deviation, self.forecast, *parts)
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class History:
     """One resource's use over the lending window: the outside load, and every task running now."""
 
@@ -52,7 +55,7 @@ def _are_sound(capacity: float, *figures: float) -> bool:
     return capacity >= 1 / MILLI and min(figures) >= 0 and sum(figures, capacity) < _LARGEST_FIGURE
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Contention:
     """How hard a host's tasks press on each other. What is not known is None."""
 
@@ -75,7 +78,7 @@ class Measurement:
     history: History | None = None
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Estimate:
     """The load to expect, given the bookings of this moment rather than of the last report.
 

@@ -78,6 +78,7 @@ class Candidates:
         self._heap: list[_Entry] = []
 
     def _best(self, query: Query) -> tuple[float, Agent, Resources] | None:
+        """Ranks only fall, so one that is current and on top is the best. Full agents drop out."""
         heap, table, rank_of = self._heap, self._table, self._ranking.rank
         while heap or self._next:
             best: _Entry | None = None
@@ -86,9 +87,11 @@ class Candidates:
                     break
                 if table.at(slot := entry[1]).changed_at > entry[2]:
                     entry = -rank_of(slot), slot, table.changes
-                if best is not None:
-                    heappush(heap, max(best, entry))
-                best = entry if best is None or entry < best else best
+                if best is None:
+                    best = entry
+                else:
+                    best, worse = (entry, best) if entry < best else (best, entry)
+                    heappush(heap, worse)
             assert best
             if (cut := query.cut(agent := table.at(best[1]))) is not None:
                 heappush(heap, best)
@@ -96,6 +99,7 @@ class Candidates:
         return None
 
     def _pop_better_than(self, best: _Entry | None) -> _Entry | None:
+        """The top of the heap or the next of the shortlist, whichever is better."""
         heap, unseen = self._heap, self._next
         if heap and (unseen is None or heap[0] < unseen):
             return heappop(heap) if best is None or heap[0] < best else None

@@ -44,13 +44,8 @@ class Resources:
     """Keys are spelled as in Mesos text: "cpus", or "cpus(eng)" where reserved. None is empty."""
 
     __slots__ = (
-        "_hash",
-        "_items",
-        "counts",
-        "discrete",
-        "has_reservations",
-        "quantities",
-        "scalars",
+        *("_hash", "_items", "_text"),
+        *("counts", "discrete", "has_reservations", "quantities", "scalars"),
     )
 
     def __init__(
@@ -74,6 +69,7 @@ class Resources:
         self.quantities: Quantities = scalars  # The scalars by name. Shares are made of these.
         self.counts: Quantities = scalars | self._items if discrete else scalars  # All, by name.
         self._hash: int | None = None
+        self._text: str | None = None
         if self.has_reservations:
             self.quantities, self.counts = _sum_by_name(scalars), _sum_by_name(self.counts)
 
@@ -182,8 +178,10 @@ class Resources:
         return self._hash
 
     def __str__(self) -> str:
-        values = self.scalars | self.discrete
-        return ";".join(f"{key}:{_format(value)}" for key, value in values.items())
+        if self._text is None:  # Each stored task holds one, and the tasks of a job share it.
+            values = self.scalars | self.discrete
+            self._text = ";".join(f"{key}:{_format(value)}" for key, value in values.items())
+        return self._text
 
     def __repr__(self) -> str:
         return f"Resources({str(self)!r})"

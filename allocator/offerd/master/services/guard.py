@@ -88,7 +88,8 @@ def rpc(method: Callable[[Any, Any, Call], Awaitable[Any]]) -> Any:
                 answer = await method(self, request, Call(shell, principal, context))
             await shell.committed()
         except OfferdError as error:
-            await _abort(context, error)
+            del request  # The abort leaves a cycle, which must not keep a large request alive.
+            await _abort(context, error.with_traceback(None))
         except (grpc.aio.InternalError, asyncio.InvalidStateError):
             return None  # The caller has gone.
         return answer
