@@ -16,3 +16,17 @@ async def test_every_silent_peer_gets_one_heartbeat_in_some_slice_and_is_then_dr
     assert {str(error) for error in errors} == {"the master heard no heartbeat"}
     assert Counter(stream for each in slices for stream in each) == Counter(streams)
     assert max(map(len, slices)) <= 50
+
+
+async def test_a_peer_keeps_its_slice_when_others_leave():
+    peers, slices = Peers(ConnectResponse, 0.01, send_every=1), []
+    streams = [peers.attach(str(number)) for number in range(170)]
+
+    def flush():
+        slices.append(frozenset(peers.seal()))
+        peers.detach("0", streams[0])
+
+    async with running(peers.keep_alive(flush)):
+        await asyncio.gather(*(stream.closed for stream in streams[1:]))
+    companies = {each - {streams[0]} for each in slices}
+    assert sum(map(len, companies)) == 169
