@@ -1,11 +1,11 @@
 """Why a task waits, in one command and on one screen."""
 
 import re
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 
 import pytest
 
-from offerd import Client
+from offerd import Client, Invalid
 from offerd.cli.explanation import SCREEN_LINES, explain_briefly, explain_fully
 from offerd.client.views import Explanation
 from offerd.v1 import operator_pb2
@@ -50,7 +50,12 @@ def test_one_command_tells_five_causes_apart(cluster):
         call(set_request={"request_id": "r", "resources": shape, "total": 1})
         for _ in ("f1", "f2"):
             call(decline={"offer_ids": [next(offers).offer_id], "refuse_seconds": 1000})
-        wait_until(lambda: client.explain("waiter").rejected.get("filter") == 2)
+
+        def both_declines_count():
+            with suppress(Invalid):  # While an offer is out, nothing waits.
+                return client.explain("waiter").rejected.get("filter") == 2
+
+        wait_until(both_declines_count)
         text = cluster.cli("explain", "waiter").stdout
 
     lines = {name: (int(n), why) for name, n, why in re.findall(r"  (\w+) +(\d+)  (.*)", text)}
