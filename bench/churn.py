@@ -19,7 +19,8 @@ from bench.sealed import sealed
 from offerd import Client, Framework
 
 # Every limit is at its default. Without cgroups, tasks come fast enough to reach the limits.
-SETUP = Setup("churn", agent_flags=("--isolation", "process"))
+# The gate would slow them down too, as the master and the clients load the same host.
+SETUP = Setup("churn", ("--gate", "off"), ("--isolation", "process"))
 COMMAND = ("/bin/echo", "done")
 BATCH = 10
 READINGS = 90
