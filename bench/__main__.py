@@ -28,15 +28,17 @@ def main(
             choices = ", ".join(each.name for each in known)
             raise typer.BadParameter(f"no benchmark's name starts with {name!r}: {choices}")
     chosen = [each for each in known if not names or each.name.startswith(tuple(names))]
-    samples = []
+    samples, failed = [], []
     try:
-        for sample in run(chosen, passes):
+        for sample in run(chosen, passes, failed):
             samples.append(sample)
-    finally:  # A late failure must not cost what was measured before it.
+    finally:  # An interruption must not cost what was measured before it.
         results = judge(samples, [each for suite in SUITES for each in suite.TARGETS])
         RESULTS.write_text(json.dumps([asdict(result) for result in results], indent=2) + "\n")
         if results:
             print_table([_row(result) for result in results])
+    if failed:
+        raise SystemExit("\n".join(failed))
 
 
 def _row(result: Result) -> dict[str, object]:

@@ -86,6 +86,8 @@ class Emulator:
     async def _run_agents(self) -> None:
         connection = Connection.read(self.connection_file)
         dial = _dialer(connection)
+        # A TLS handshake costs this process 4 ms. With all at once it would miss its own timeouts.
+        self.turn_to_dial = asyncio.Semaphore(_JOINING_AT_ONCE if connection.tls else self.agents)
         async with asyncio.TaskGroup() as group:
             for number in range(self.agents):
                 while number - self.counts.connected >= _JOINING_AT_ONCE:
@@ -97,7 +99,7 @@ class _Agent:
     _timer: asyncio.TimerHandle
 
     def __init__(self, fleet: Emulator, connection: Connection, dial: _Dial, number: int) -> None:
-        self._counts, self._probes = fleet.counts, fleet.probes
+        self._counts, self._probes, self._turn = fleet.counts, fleet.probes, fleet.turn_to_dial
         self._masters, self._dial = Masters(connection), dial
         self._loop = asyncio.get_running_loop()
         self._identity = Register(
@@ -121,7 +123,7 @@ class _Agent:
 
     async def _try(self) -> None:
         self._terms = None
-        async with asyncio.timeout(CONNECTION_SECONDS):
+        async with self._turn, asyncio.timeout(CONNECTION_SECONDS):
             self._call = await self._dial(self._receive)
         self._silence = asyncio.timeout(REGISTRATION_SECONDS)
         try:

@@ -169,16 +169,20 @@ def restart_seconds(fleet: Fleet) -> float:
     return time.monotonic() - killed_at
 
 
-def measure(name: str, tls: bool, agents: int = AGENTS) -> Iterator[Sample]:
+def _figures(tls: bool, agents: int) -> Iterator[Sample]:
     with running_fleet(agents, tls) as (fleet, emulator):
         time.sleep(5)  # Until every agent has reported its tasks.
         samples = list(steady_state(fleet, emulator, STEADY_SECONDS))
         fleet.check(drops=0)
-        peak_mib = fleet.peak_mib()
-        samples.append(("all back after a restart, s", restart_seconds(fleet)))
+        yield from samples
+        peak_mib, seconds = fleet.peak_mib(), restart_seconds(fleet)
         fleet.check(drops=agents)
-        samples.append(("master peak memory, MiB", max(peak_mib, fleet.peak_mib())))
-    return ((f"{name}: {figure}", value) for figure, value in samples)
+        yield "all back after a restart, s", seconds
+        yield "master peak memory, MiB", max(peak_mib, fleet.peak_mib())
+
+
+def measure(name: str, tls: bool, agents: int = AGENTS) -> Iterator[Sample]:
+    return ((f"{name}: {figure}", value) for figure, value in _figures(tls, agents))
 
 
 BENCHMARKS = (

@@ -4,6 +4,7 @@ import gc
 import json
 import subprocess
 import sys
+import traceback
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -44,14 +45,21 @@ class Result:
     samples: Sequence[float] = ()
 
 
-def run(benchmarks: Sequence[Benchmark], passes: int) -> Iterable[Sample]:
-    """Interleave everything, so that a noisy minute falls on offerd, peers and floors alike."""
+def run(benchmarks: Sequence[Benchmark], passes: int, failed: list[str]) -> Iterable[Sample]:
+    """Interleave everything, so that a noisy minute falls on offerd, peers and floors alike.
+
+    A benchmark that fails is added to `failed`, and the others go on.
+    """
     for number in range(1, passes + 1):
         for benchmark in benchmarks:
             if number <= benchmark.most_passes:
                 print(f"pass {number} of {passes}: {benchmark.name}", file=sys.stderr)
                 gc.collect()  # The last pass's cluster is not this one's garbage.
-                yield from benchmark.measure()
+                try:
+                    yield from benchmark.measure()
+                except (Exception, SystemExit) as error:
+                    failed.append(f"{benchmark.name} failed in pass {number}: {error}")
+                    traceback.print_exc()
 
 
 def judge(samples: Iterable[Sample], targets: Sequence[Target]) -> list[Result]:

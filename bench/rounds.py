@@ -150,8 +150,8 @@ def _in_own_process(name: str, work: Callable[[], Iterator[Sample]]) -> Iterator
             yield f"{name}: {figure}", value
 
 
-def _row(name: str, work: Callable[[], Iterator[Sample]], **options: int) -> Benchmark:
-    return Benchmark(name, partial(_in_own_process, name, work), **options)
+def _row(name: str, work: Callable[[], Iterator[Sample]]) -> Benchmark:
+    return Benchmark(name, partial(_in_own_process, name, work))
 
 
 def _floor(name: str, agents: int, frameworks: int) -> Benchmark:
@@ -161,16 +161,23 @@ def _floor(name: str, agents: int, frameworks: int) -> Benchmark:
     return Benchmark(name, measure)
 
 
+_DECLINE = _floor("decline floor", 10_000, 1000), _row("decline", partial(decline, 1))
+_QUOTA = _floor("quota floor", 3000, 3000), _row("quota", partial(quota, 1))
+_DECLARED = _row("declared", partial(declared, 1))
+# A machine's speed drifts, so the short rows run on both sides of the long ones.
 BENCHMARKS = (
-    _floor("decline floor", 10_000, 1000),
-    _row("decline", partial(decline, 1)),
+    *_DECLINE,
     _row("decline, late", partial(decline, 1, timed=(100,))),
+    *_DECLINE,
     _row("decline x10", partial(decline, 10)),
-    _floor("quota floor", 3000, 3000),
-    _row("quota", partial(quota, 1)),
+    *_DECLINE,
+    *_QUOTA,
+    *_QUOTA,
     _row("quota x10", partial(quota, 10)),
-    _row("declared", partial(declared, 1)),
+    *_QUOTA,
+    _DECLARED,
     _row("declared x10", partial(declared, 10)),
+    _DECLARED,
 )
 TARGETS = (
     *(Target(f"decline: round {n}, ms", per="decline floor, ms", at_most=10) for n in (1, 2, 3)),

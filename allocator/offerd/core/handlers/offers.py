@@ -131,6 +131,9 @@ def decline(state: State, event: Declined) -> None:
     for offer in held_offers(state, event.framework_id, event.offer_ids):
         seat, agent = offer.seat, offer.agent
         close(state, offer, Outcome.DECLINED)
+        # One framework after another declines the same, and each keeps it: let them share one.
+        if (latest := next(reversed(agent.filters.values()), EMPTY)) == offer.books:
+            offer.books = latest
         state.cool(agent)
         add_filter(state, seat, agent, offer.books, event.refuse_ms)
         # Requests do not wait for the tick, so only its turn keeps a declared offer from spinning.
@@ -143,7 +146,7 @@ def count_decline(state: State, offer: Offer, yields: bool = False) -> None:
     declines = seat.declines[agent] = seat.declines.get(agent, 0) + 1
     most = seat.most_declined.get(agent, EMPTY)
     if not most.contains(offer.books):
-        seat.most_declined[agent] = most + offer.books.without(most)
+        seat.most_declined[agent] = most + offer.books.without(most) if most else offer.books
     if yields or declines > TOLERATED_DECLINES:
         _yield_turn(state, offer, despite_revive=declines > TOLERATED_DECLINES)
 
