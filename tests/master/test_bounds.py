@@ -5,6 +5,7 @@ import pytest
 from offerd import Client, Invalid, NotFound
 from offerd.master.streams import MAX_BACKLOG_BYTES, Stream
 from offerd.v1.agent_pb2 import ConnectResponse
+from tests.master.emulated import EmulatedAgent
 
 
 async def test_one_huge_batch_is_sent_but_a_growing_backlog_closes_the_stream():
@@ -32,3 +33,14 @@ def test_a_huge_array_is_refused_as_a_listing_and_leaves_one_row_once_killed(clu
             client.tasks(".0")
         client.kill(job_id)
         assert [task.state for task in client.tasks().tasks] == ["killed"]
+
+
+def test_a_gang_whose_environments_pass_the_message_limit_reaches_its_agent(cluster):
+    cluster.start_master()
+    agent = EmulatedAgent(cluster.connection, "a", hostname="h" * 200)
+    with agent, Client(cluster.connection) as client:
+        client.submit(["true"], count=400, gang=True, cpus=0.01, mem=1)  # 80 KB for each member.
+        launches = []
+        while len(launches) < 400:
+            launches += agent.next_launches()
+    assert len({each.command.env["OFFERD_GANG_RANK"] for each in launches}) == 400

@@ -74,7 +74,8 @@ class Delivery:
             self._last_command = effect.command, encoded, encoded.ByteSize()
         _, command, size = self._last_command
         task = effect.task
-        launch = self._agents.draft(task.agent_id, size + len(task.details)).launches.add(
+        size += len(task.details) + sum(map(len, effect.env.values()))  # A gang's lists its hosts.
+        launch = self._agents.draft(task.agent_id, size).launches.add(
             launch_id=task.id,
             epoch=state.epoch,
             bundle=state.jobs[task.job_id].bundle if task.job_id in state.jobs else "",
