@@ -79,7 +79,8 @@ class SqliteStore:
         try:
             yield
         except sqlite3.Error as error:
-            kind = Unreachable if error.sqlite_errorcode & 0xFF in _PASSING else Invalid
+            code = getattr(error, "sqlite_errorcode", 0)  # Python's own errors have none.
+            kind = Unreachable if code & 0xFF in _PASSING else Invalid
             raise kind(f"{self._path}: {error}") from None
 
 
