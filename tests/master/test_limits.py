@@ -9,7 +9,7 @@ import grpc
 import psutil
 import pytest
 
-from offerd import Client, Framework, Invalid, OverLimit, Refusal, TaskState, rpc
+from offerd import Client, Framework, Invalid, NotFound, OverLimit, Refusal, TaskState, rpc
 from offerd.master.streams import MAX_BACKLOG_BYTES
 from offerd.v1 import framework_pb2 as pb
 from offerd.v1.framework_pb2_grpc import FrameworkServiceStub
@@ -34,6 +34,12 @@ def test_a_job_past_a_fixed_limit(client, options, error, limit):
 def test_a_message_past_the_limit(client):
     with pytest.raises(OverLimit, match=f"max .*{rpc.MAX_MESSAGE_BYTES}"):
         client.tasks("n" * rpc.MAX_MESSAGE_BYTES)
+
+
+def test_a_refusal_that_quotes_wide_characters_still_arrives(client):
+    for _ in range(30):  # gRPC drops a header over 8 KiB only at random.
+        with pytest.raises(NotFound, match="no job"):
+            client.tasks("\N{ROCKET}" * 1000)
 
 
 async def test_too_many_tasks_in_one_call(client):

@@ -22,7 +22,8 @@ log = logging.getLogger(__name__)
 Context = grpc.aio.ServicerContext[Any, Any]
 
 _NO_TOKEN = "send the header 'authorization: Bearer TOKEN'; connection.toml has the token"
-_MAX_DETAILS = 1000  # They travel in a header, and may quote what the caller sent.
+# They may quote what the caller sent, and travel in a header of 8 KiB, where a byte can take three.
+_MAX_DETAILS_BYTES = 2000
 
 
 @dataclass(frozen=True, slots=True)
@@ -115,4 +116,5 @@ async def _abort(context: Context, error: OfferdError) -> None:
         (FROM_MASTER, REFUSALS.get(type(error), "other")),
         (LEADER, error.leader if isinstance(error, Unreachable) else ""),
     )
-    await context.abort(status_code(error), str(error)[:_MAX_DETAILS], trailers)
+    details = str(error).encode(errors="replace")[:_MAX_DETAILS_BYTES].decode(errors="ignore")
+    await context.abort(status_code(error), details, trailers)
