@@ -56,6 +56,20 @@ async def test_it_logs_in_again_when_its_token_is_void(secured):
         assert await store.load() == {"a": b"1", "b": b"2"}
 
 
+async def test_it_logs_in_again_when_a_change_of_users_outdates_its_jwt(tmp_path):
+    secret = tmp_path / "secret"
+    secret.write_text("sesame")
+    flags = [f"--auth-token=jwt,sign-method=HS256,priv-key={secret}", "--bcrypt-cost=4"]
+    with Etcd(tmp_path, flags=flags) as etcd:
+        for command in ("user add root:sesame", "user grant-role root root", "auth enable"):
+            etcd.ctl(*command.split())
+        settings = EtcdSettings(endpoints=etcd.endpoints, user="root", password_file=secret)
+        async with open_etcd(settings) as store:
+            assert await store.read("a") is None
+            etcd.ctl("--user=root:sesame", "user", "add", "other:other")
+            assert await store.read("a") is None
+
+
 @pytest.mark.parametrize(
     ("change", "cause"),
     [

@@ -25,7 +25,7 @@ _OPTIONS = (
     ("grpc.max_reconnect_backoff_ms", 500),
 )
 _NEEDS_LEADER = ("hasleader", "true")  # A member that is cut off then refuses at once.
-_STALE_TOKEN = re.compile("invalid auth token|revision of auth store is old")
+_STALE_TOKEN = re.compile("invalid auth token|revision (of auth store|in header) is old")
 _WRONG_CERTIFICATE = re.compile(
     r"CERTIFICATE_VERIFY_FAILED.*|\w+_ALERT_\w*(CERTIFICATE|UNKNOWN_CA)\w*|WRONG_VERSION_NUMBER"
     "|Hostname Verification Check failed"
