@@ -9,7 +9,7 @@ from aetcd import rpc
 from offerd.errors import Unreachable
 from offerd.master.config import EtcdSettings
 from offerd.master.stores.base import Member
-from offerd.master.stores.etcd import open_etcd
+from offerd.master.stores.etcd import connection, open_etcd
 from offerd.master.stores.etcd.connection import Compacted, NoAnswer
 from tests.etcd import Etcd
 
@@ -136,6 +136,25 @@ async def test_a_load_sees_one_revision(settings, compacted):
 
         intercept(reader, "Range", write_between_pages)
         assert await reader.load() == (new if compacted else old)
+
+
+@pytest.mark.parametrize("bound", ["time", "message size"])
+async def test_a_load_asks_for_less_when_a_page_is_too_large(settings, monkeypatch, bound):
+    values, most_bytes = {f"k/{n}": bytes([n]) * 700_000 for n in range(4)}, 2_000_000
+    if bound == "message size":
+        options = dict(connection._OPTIONS) | {"grpc.max_receive_message_length": most_bytes}
+        monkeypatch.setattr(connection, "_OPTIONS", tuple(options.items()))
+
+    async def time_out_if_large(send):
+        if (page := await send()).ByteSize() > most_bytes:
+            raise NoAnswer("Deadline Exceeded")
+        return page
+
+    async with open_etcd(settings, ONE) as store:
+        await store.lead()
+        await store.commit(values)
+        intercept(store, "Range", time_out_if_large)
+        assert await store.load() == values
 
 
 async def test_the_leader_compacts_history(settings):

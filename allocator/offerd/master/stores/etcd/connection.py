@@ -18,7 +18,7 @@ CALL_SECONDS = 1.0  # A lease must outlast a wait for one frozen member.
 _LOGIN_SECONDS = 5.0  # etcd hashes the password, slowly on purpose.
 
 _OPTIONS = (
-    ("grpc.max_receive_message_length", -1),
+    ("grpc.max_receive_message_length", 64 * 2**20),  # Parsing far more would stall the lease.
     ("grpc.enable_http_proxy", 0),
     ("grpc.use_local_subchannel_pool", 1),
     ("grpc.initial_reconnect_backoff_ms", 100),
@@ -117,6 +117,8 @@ class Etcd:
             raise Unreachable(_NO_SPACE) from None
         if "has been compacted" in said:
             raise Compacted(f"etcd: {said}") from None
+        if "message larger than max" in said:
+            raise NoAnswer(f"etcd: {said}") from None
         if "lease not found" in said:
             raise Unreachable("this master's lease in etcd has lapsed") from None
         if "user name is empty" in said:

@@ -31,7 +31,9 @@ SLICE_OPERATIONS = 127
 SLICE_BYTES = 1_200_000
 PART_BYTES = 1_000_000
 PAGE_KEYS = 2000
+_PAGE_BYTES = 8_000_000
 _PAGE_SECONDS = 10.0
+_PAGE_SHRINKAGE = 50  # Two steps lead to a single key.
 _SLOW_BYTES_PER_SECOND = 400_000
 _RETRY_SECONDS = 0.05
 
@@ -75,12 +77,23 @@ class Records:
                 request = rpc.RangeRequest(**under(folder), limit=PAGE_KEYS, keys_only=keys_only)
                 found: dict[bytes, bytes] = {}
                 while True:
-                    page = await self.etcd.call("Range", request, _PAGE_SECONDS)
-                    found.update((each.key, each.value) for each in page.kvs)
+                    page = await self._fetch_page(request)
+                    values = {each.key: each.value for each in page.kvs}
+                    found |= values
                     if not page.more:
                         return found
                     request.key = page.kvs[-1].key + b"\0"
                     request.revision = request.revision or page.header.revision
+                    mean_bytes = 1 + sum(map(len, values.values())) // len(values)
+                    request.limit = min(PAGE_KEYS, 1 + _PAGE_BYTES // mean_bytes)
+
+    async def _fetch_page(self, request: Any) -> Any:
+        """etcd bounds a page by keys alone, so one of long values can be too large to arrive."""
+        while request.limit > 1:
+            with suppress(NoAnswer):
+                return await self.etcd.call("Range", request, _PAGE_SECONDS)
+            request.limit = request.limit // _PAGE_SHRINKAGE or 1
+        return await self.etcd.call("Range", request, _PAGE_SECONDS)
 
     def place(self, key: str, part: int = 0) -> bytes:
         return self.parts + f"{key}/{part}".encode() if part else self.heads + key.encode()
