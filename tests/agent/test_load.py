@@ -15,6 +15,7 @@ from offerd_agent.load.cgroup import Limit
 from offerd_agent.load.host import Host, find_host
 from offerd_agent.load.meter import Meter
 from offerd_agent.load.source import MIB, ProcessLoad, Reading
+from offerd_agent.signals.idle import find_idle_clock
 from tests.agent.scripted import agent_of, python, serving, until
 
 PAUSE = "import signal; signal.pause()"
@@ -226,3 +227,14 @@ def test_tightest_cgroup_takes_the_hosts_place(tmp_path, tree):
 
 def test_host_without_cgroups_is_itself(tmp_path):
     assert find_host(tmp_path).capacity.mem_mib == psutil.virtual_memory().total / MIB
+
+
+@linux_only
+def test_offline_cpus_do_not_shift_the_agents_cores(tmp_path, monkeypatch):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: {4, 6})
+    host, idle_clock = find_host(tmp_path), find_idle_clock(tmp_path)
+    ticks = os.sysconf("SC_CLK_TCK")
+    rows = [f"cpu{core} {core * ticks} 0 0 {10 * core * ticks}" + " 0" * 6 for core in (0, 2, 4, 6)]
+    (tmp_path / "stat").write_text("\n".join(["cpu " + " 0" * 10, *rows, "ctxt 1"]))
+    monkeypatch.setattr(psutil, "PROCFS_PATH", str(tmp_path))
+    assert (host.cpus.read(), idle_clock()) == (10, 100)

@@ -1,17 +1,15 @@
 """How long the agent's cores have been idle."""
 
-import os
-import sys
 from collections.abc import Callable, Collection
 from functools import partial
 from pathlib import Path
 
-import psutil
+from offerd_agent.load.cores import times_of, usable_cores
 
 
 def find_idle_clock(sysfs: Path = Path("/sys/devices/system/cpu")) -> Callable[[], float]:
     """Return a reader of idle core-seconds. Only their growth means anything."""
-    cores = os.sched_getaffinity(0) if sys.platform == "linux" else range(os.cpu_count() or 1)
+    cores = usable_cores()
     states = [list(sysfs.glob(f"cpu{core}/cpuidle/state*/time")) for core in cores]
     if all(states):
         return partial(_residency_seconds, [path for paths in states for path in paths])
@@ -23,7 +21,5 @@ def _residency_seconds(paths: list[Path]) -> float:
 
 
 def _idle_seconds(cores: Collection[int]) -> float:
-    each = psutil.cpu_times(percpu=True)
-    if len(cores) < len(each):
-        each = [times for core, times in enumerate(each) if core in cores]
+    each = times_of(cores)
     return float(sum(times.idle + getattr(times, "iowait", 0) for times in each))
