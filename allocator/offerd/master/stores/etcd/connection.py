@@ -23,6 +23,10 @@ _OPTIONS = (
     ("grpc.use_local_subchannel_pool", 1),
     ("grpc.initial_reconnect_backoff_ms", 100),
     ("grpc.max_reconnect_backoff_ms", 500),
+    # A missed deadline leaves a dead connection open. etcd hangs up on pings less than 5 s apart.
+    ("grpc.keepalive_time_ms", 10_000),
+    ("grpc.keepalive_timeout_ms", 3000),
+    ("grpc.http2.ping_timeout_ms", 3000),
 )
 _NEEDS_LEADER = ("hasleader", "true")  # A member that is cut off then refuses at once.
 _STALE_TOKEN = re.compile("invalid auth token|revision (of auth store|in header) is old")
