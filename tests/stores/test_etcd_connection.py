@@ -3,8 +3,11 @@
 import asyncio
 from contextlib import closing, suppress
 
+import grpc
+import pytest
 from aetcd import rpc
 
+from offerd.errors import Invalid
 from offerd.master.config import EtcdSettings
 from offerd.master.stores.etcd import connection
 from tests.live import PATIENCE_SECONDS
@@ -39,3 +42,21 @@ async def test_a_connection_that_goes_silent_is_replaced(etcd, monkeypatch):
             await insist(client)
             relayed.clear()
             assert not (await asyncio.wait_for(insist(client), PATIENCE_SECONDS / 4)).kvs
+
+
+async def test_a_refused_compaction_says_what_to_do():
+    async def refuse(_, context):
+        await context.abort(grpc.StatusCode.PERMISSION_DENIED, "etcdserver: permission denied")
+
+    methods = {"Compact": grpc.unary_unary_rpc_method_handler(refuse)}
+    server = grpc.aio.server(
+        handlers=[grpc.method_handlers_generic_handler("etcdserverpb.KV", methods)]
+    )
+    settings = EtcdSettings(endpoints=[f"127.0.0.1:{server.add_insecure_port('127.0.0.1:0')}"])
+    await server.start()
+    try:
+        async with connection.connect(settings) as client:
+            with pytest.raises(Invalid, match="--auto-compaction-retention"):
+                await client.call("Compact", rpc.CompactionRequest(revision=1), PATIENCE_SECONDS)
+    finally:
+        await server.stop(None)

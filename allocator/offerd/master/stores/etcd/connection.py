@@ -38,6 +38,10 @@ _NO_SPACE = (
     "etcd is out of space (its NOSPACE alarm is on): compact and defragment it, or raise its "
     "--quota-backend-bytes, then run `etcdctl alarm disarm`"
 )
+_MAY_NOT_COMPACT = (
+    "etcd does not let this user compact: run etcd with --auto-compaction-retention and set "
+    "compact_every = 0 under [etcd], or grant the user etcd's root role"
+)
 
 
 class NoAnswer(Unreachable):
@@ -83,7 +87,7 @@ class Etcd:
             try:
                 answer = await self._call_as_user(endpoint, method, request, seconds)
             except grpc.aio.AioRpcError as error:
-                self._raise_if_final(error)
+                self._raise_if_final(method, error)
                 causes[endpoint.url] = _cause(error)
                 if self._current == index:
                     self._current = (index + 1) % len(self._endpoints)
@@ -114,7 +118,7 @@ class Etcd:
                 self._token = (await endpoint.call("Authenticate", login, _LOGIN_SECONDS)).token
         return await endpoint.call(method, request, seconds, self._token)
 
-    def _raise_if_final(self, error: grpc.aio.AioRpcError) -> None:
+    def _raise_if_final(self, method: str, error: grpc.aio.AioRpcError) -> None:
         """Raise what every other member would say too."""
         said = (error.details() or "").removeprefix("etcdserver: ")
         if "database space exceeded" in said:
@@ -128,6 +132,8 @@ class Etcd:
         if "user name is empty" in said:
             raise Invalid("etcd wants a user: set user and password_file under [etcd]") from None
         if error.code() is grpc.StatusCode.PERMISSION_DENIED:
+            if method == "Compact":
+                raise Invalid(_MAY_NOT_COMPACT) from None
             raise Invalid(f"etcd does not let this user write {self.prefix.decode()}") from None
         if said.startswith(("authentication", "too many operations", "request is too large")):
             raise Invalid(f"etcd refuses: {said}") from None
