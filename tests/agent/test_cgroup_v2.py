@@ -113,3 +113,14 @@ def test_missing_permission_is_named(enter, tmp_path, monkeypatch):
 
 def test_host_without_cgroups_uses_process_groups(tmp_path):
     assert choose("auto", tmp_path).name == "process"
+
+
+def test_a_branch_that_was_removed_is_made_again(enter, tmp_path):
+    own = enter("user.slice/run-1.scope")
+    tree = Tree(choose("auto", tmp_path).cgroups)
+    tree.create()
+    (branch,) = own.glob("*-revocable")
+    os.rmdir(branch)  # noqa: PTH106
+    tree.add("task", Request(cpus=1, mem_mib=64, revocable=True), max_processes=7)
+    assert (branch / "cpu.idle").read_text() == "1"
+    assert (branch / "task" / "pids.max").read_text() == "7"

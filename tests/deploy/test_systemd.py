@@ -32,6 +32,10 @@ def test_systemd_finds_no_fault(tmp_path):
     assert "offerd-" not in result.stderr  # A misspelt key is only a warning.
 
 
+def test_systemd_leaves_the_agents_cgroups_alone():
+    assert service("agent")["Delegate"] == "yes"
+
+
 def test_restarting_both_units_leaves_a_task_running(cluster, tmp_path):
     def start(name, *flags):
         line = service(name)["ExecStart"].removeprefix(INSTALLED)

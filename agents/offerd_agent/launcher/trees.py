@@ -39,7 +39,11 @@ class Tree:
     def add(self, launch_id: str, request: Request, max_processes: int) -> Cgroup:
         cgroup = (self._revocable if request.revocable else self._firm).child(launch_id)
         try:
-            cgroup.create()
+            try:
+                cgroup.create()
+            except FileNotFoundError:  # As after systemd has tidied up an empty branch.
+                self.create()
+                cgroup.create()
             cgroup.weigh(HURRIED_CPUS if request.revocable else request.cpus)
             cgroup.limit_processes(max_processes)
             if request.mem_bytes:
