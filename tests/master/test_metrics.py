@@ -4,7 +4,7 @@ import subprocess
 from contextlib import suppress
 from urllib.error import URLError
 from urllib.parse import urlencode
-from urllib.request import ProxyHandler, build_opener
+from urllib.request import ProxyHandler, Request, build_opener
 
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
@@ -57,6 +57,16 @@ def test_the_figures_follow_the_books(busy):
     assert by_name["offerd_framework_dominant_share"] == 0.25
     assert by_name["offerd_framework_weight"] == 1
     assert all(name.startswith("offerd_") for name in by_name)
+
+
+@pytest.mark.parametrize(
+    "kind", ["text/plain; version=0.0.4", "application/openmetrics-text; version=1.0.0"]
+)
+def test_a_scraper_gets_the_format_that_it_asks_for(busy, kind):
+    request = Request(f"{busy.connection.http}/metrics", headers={"Accept": kind})
+    with build_opener(ProxyHandler({})).open(request) as response:
+        assert response.headers["Content-Type"].startswith(kind)
+        assert response.read().endswith(b"# EOF\n") == ("openmetrics" in kind)
 
 
 def test_promtool_finds_nothing_to_mend(busy):

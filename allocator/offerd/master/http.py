@@ -7,7 +7,8 @@ from functools import partial
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
-from prometheus_client import CONTENT_TYPE_LATEST, disable_created_metrics, generate_latest
+from prometheus_client import disable_created_metrics
+from prometheus_client.exposition import choose_encoder
 
 from offerd.errors import Forbidden, NotFound, OfferdError, OverLimit, Unauthenticated, Unreachable
 from offerd.master.access.records import Kind, Principal
@@ -107,8 +108,8 @@ async def _metrics(request: web.Request) -> web.Response:
     with suppress(Unreachable):  # Then the metrics say that it does not lead.
         await in_slices(office.shell.state.lender.catching_up())
         await office.shell.catch_up()
-    body = generate_latest(office.metrics.registry)
-    return web.Response(body=body, headers={"Content-Type": CONTENT_TYPE_LATEST})
+    encode, kind = choose_encoder(request.headers.get("Accept", ""))
+    return web.Response(body=encode(office.metrics.registry), headers={"Content-Type": kind})
 
 
 async def _health(request: web.Request) -> web.Response:
