@@ -1,7 +1,8 @@
 """The cgroups that hold an agent's tasks: NAME-firm/LAUNCH_ID and NAME-revocable/LAUNCH_ID.
 
 The two branches are siblings of all else in the agent's own cgroup. So the revocable tasks,
-however many, together have the least weight against firm ones, the agent and any other process.
+however many, together have the least weight against firm ones and the agent.
+Against the rest of the host, only the weight of the agent's cgroup counts.
 """
 
 import json
