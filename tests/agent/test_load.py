@@ -4,7 +4,7 @@ import asyncio
 import os
 import subprocess
 import sys
-from contextlib import asynccontextmanager, contextmanager
+from contextlib import ExitStack, asynccontextmanager, contextmanager
 
 import psutil
 import pytest
@@ -155,12 +155,18 @@ def test_held_memory_is_load_and_page_cache_is_not(tmp_path):
             yield
         (tmp_path / "cache").unlink()
 
-    def held():
-        return outside_process(f"held = b'x' * {size_mib * MIB}; print(); {PAUSE}")
+    # Linux keeps freed pages on a list for each CPU, counts them as used, and hands them out
+    # first. So each try keeps its memory, until those lists are empty.
+    with ExitStack() as holders:
 
-    # Other programs move the figure too, so one quiet try is enough.
-    assert any(growth_mib(held()) > 0.6 * size_mib for _ in range(10))
-    assert any(abs(growth_mib(cached())) < 0.2 * size_mib for _ in range(10))
+        @contextmanager
+        def held():
+            code = f"held = b'x' * {size_mib * MIB}; print(); {PAUSE}"
+            yield holders.enter_context(outside_process(code))
+
+        # Other programs move the figure too, so one quiet try is enough.
+        assert any(growth_mib(held()) > 0.6 * size_mib for _ in range(10))
+        assert any(abs(growth_mib(cached())) < 0.2 * size_mib for _ in range(10))
 
 
 @linux_only
