@@ -8,8 +8,10 @@ PEERS := .tools/ray/installed .tools/dask/installed .tools/nomad/installed
 demo: .venv/installed $(STUBS)
 	$(BIN)/offerd demo
 
+# The tests start hundreds of processes. With bytecode switched off, each would compile offerd anew.
 test: .venv/installed-dev $(STUBS)
-	$(BIN)/pytest --numprocesses 2 --dist loadfile
+	$(BIN)/python -m compileall -q allocator agents
+	$(BIN)/pytest --numprocesses 4 --dist loadfile
 
 lint: .venv/installed-dev $(STUBS)
 	$(BIN)/ruff check .

@@ -9,12 +9,14 @@ import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import pytest
 
+from offerd.client.blocking import Client
 from offerd.connection import Connection
+from offerd.errors import Unreachable
 from offerd_agent.launcher.protocol import SOCKET_NAME
 from offerd_agent.launcher_link import LauncherLink
 from offerd_agent.workdir import WorkDir
@@ -113,7 +115,9 @@ class Cluster:
         return agent
 
     def agent_states(self):
-        return {agent["name"]: agent["state"] for agent in self.json("agents")}
+        with suppress(Unreachable), Client(self.connection) as client:
+            return {agent.name: agent.state for agent in client.agents()}
+        return {}
 
     def spawn(self, log_name, *arguments):
         """Start `offerd ARGUMENTS...` in the background. It is stopped with the cluster."""

@@ -11,12 +11,15 @@ from typing import Any
 import uvloop
 
 _DESCRIPTORS = 65_536
+_YOUNG_OBJECTS = 2000
 
 
 def run_until_signalled(work: Coroutine[Any, Any, None]) -> None:
     """Run `work`. SIGTERM, SIGINT or SIGHUP cancels it, once, and it cleans up as it unwinds."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, _DESCRIPTORS)), hard))
+    gc.freeze()
+    gc.set_threshold(_YOUNG_OBJECTS)  # The command line put collection off while it imported.
     uvloop.run(_supervise(work))
 
 

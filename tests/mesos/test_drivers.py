@@ -21,6 +21,12 @@ MESOS = "127.0.0.1:5050"  # The namespace has every port free.
 SETTINGS = '[mesos]\nlisten = "{}"\nanonymous = "guests"\n'
 
 
+class SecludedCluster(Cluster):
+    def agent_states(self):
+        """Only the commands run in the namespace."""
+        return {agent["name"]: agent["state"] for agent in self.json("agents")}
+
+
 @contextmanager
 def secluded(directory):
     """Yield a cluster with nothing started, and the way into its namespace."""
@@ -28,7 +34,7 @@ def secluded(directory):
         missing("the clients' environment (tests/mesos/install-clients)")
     with loopback_only() as enter, pytest.MonkeyPatch.context() as patch:
         patch.setattr(live, "OFFERD", (*enter, *live.OFFERD))
-        cluster = Cluster(directory)
+        cluster = SecludedCluster(directory)
         cluster.env["PATH"] = os.pathsep.join([str(CLIENTS), cluster.env["PATH"]])
         try:
             yield cluster, enter

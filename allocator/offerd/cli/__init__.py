@@ -1,6 +1,7 @@
 """The `offerd` command. Each command imports what is heavy only when it runs."""
 
 import gc
+import os
 import sys
 from importlib import import_module
 from typing import Annotated
@@ -48,8 +49,10 @@ def _take_global_flags(
 
 def main() -> None:
     home = _HOMES.get(sys.argv[1]) if sys.argv[1:] else None
-    if home:
-        gc.set_threshold(_YOUNG_OBJECTS)
+    gc.set_threshold(_YOUNG_OBJECTS)
+    if not home:  # `run` and `submit` would pass it on to tasks.
+        # We do no linear algebra, for which NumPy and SciPy would each spin a thread on every core.
+        os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     for module in [home] if home else _MODULES:
         app.add_typer(import_module(f"{__name__}.{module}").commands)
     try:
