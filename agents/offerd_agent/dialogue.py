@@ -82,8 +82,8 @@ class Dialogue:
         if self._executors:
             self._executors.deliver(message.executor_messages)
         for kill in message.kills:
-            is_limited = kill.HasField("most_grace_seconds")
-            self._runner.kill(kill.launch_id, kill.most_grace_seconds if is_limited else None)
+            is_limited = kill.HasField("max_grace_seconds")
+            self._runner.kill(kill.launch_id, kill.max_grace_seconds if is_limited else None)
         self.launches.acknowledge(message.acknowledged_launch_ids)
 
     def next_message(self, now_ms: int) -> ConnectRequest:

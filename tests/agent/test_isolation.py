@@ -109,7 +109,7 @@ async def test_kill_shortens_a_grace_period_that_has_begun(either, tmp_path):
     await either.pids(launch_id)
     either.kill(launch_id)
     await until((tmp_path / "asked").exists)
-    either.send(kills=[KillLaunch(launch_id=launch_id, most_grace_seconds=0)])
+    either.send(kills=[KillLaunch(launch_id=launch_id, max_grace_seconds=0)])
     status = await either.ended(launch_id)
     assert (status.reason, status.exit_code) == (Reason.KILLED, 137)
 

@@ -103,6 +103,7 @@ def test_ten_thousand_agents_and_eight_causes_fit_on_one_screen():
 def test_counts_that_come_from_a_sample_say_so(rejected, about):
     detail = {"message": "it is full", "agents": rejected - 100, "examples": ["n-1"]}
     rejection = {"predicate": "resources", "agents": rejected, "details": [detail]}
+    rejection["estimated"] = bool(about)
     why = Explanation.decode(operator_pb2.ExplainResponse(rejections=[rejection]))
     who = f"(n-1 and {about}{rejected - 101} more)"
     assert f"{rejected}  it is full {who}; and {about}100 other agents" in explain_fully(why)

@@ -29,7 +29,7 @@ def test_every_setting_outlives_the_master_and_can_be_unset(cluster):
             "borrow": True,
         },
         "dominant_share": 0,
-        "used": {},
+        "held": {},
         "borrow": True,
         "borrowed": {},
         "reserved": {},

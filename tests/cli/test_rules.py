@@ -156,14 +156,15 @@ def test_a_pool_caps_tasks_across_agents(running_cluster, client, tmp_path):
     job_id = client.submit(command, count=3, resources="licences:1")
     assert client.progress(job_id).running == 2
     [row] = rows(running_cluster, "pools")
-    assert (row["NAME"], row["USED"], row["FREE"], row["AGENTS"]) == ("licences", "2", "0", "2")
+    assert (row["NAME"], row["HELD"], row["FREE"], row["AGENTS"]) == ("licences", "2", "0", "2")
     (tmp_path / "go").touch()
     assert client.wait(job_id).finished == 3
-    assert running_cluster.json("pools")[0]["used"] == 0
+    assert running_cluster.json("pools")[0]["held"] == 0
 
 
 def test_a_drained_agent_gets_no_task_until_it_is_undrained(running_cluster, client):
-    assert running_cluster.json("drain", "a1", "--reason", "new disk")["tasks"] == 0
+    drained = running_cluster.json("drain", "a1", "--reason", "new disk")
+    assert drained == {"agents": ["a1"], "tasks": 0, "tasks_by_agent": {"a1": 0}}
     job_id = client.submit(["true"], require="host=a1")
     row = rows(running_cluster, "agents")[0]
     assert (row["STATE"], row["ATTRIBUTES"], row["NOTE"]) == ("drained", "rack=r1", "new disk")

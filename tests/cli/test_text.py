@@ -1,7 +1,10 @@
 """What needs no cluster."""
 
+import re
+
 import pytest
 
+from offerd.cli import build_commands
 from offerd.cli.screen import LONGEST_LINE_BYTES, Screen
 from offerd.cli.table import print_table
 from offerd.cli.text import amount, duration
@@ -12,6 +15,24 @@ from tests.cli.shell import refusal
 
 def test_version(cluster):
     assert cluster.cli("--version").stdout == f"offerd {VERSION}\n"
+
+
+def test_the_help_has_sections_and_gives_no_switch_a_value(cluster):
+    text = cluster.cli("--help").stdout
+    assert re.search(r"Start a cluster.*demo.*Run jobs.*submit.*Simulate.*replay", text, re.DOTALL)
+    assert "bool" not in text + cluster.cli("roles", "set", "--help").stdout
+
+
+def test_every_command_that_reports_takes_json():
+    def lacking(name, command):
+        flags = {flag for parameter in command.params for flag in parameter.opts}
+        children = getattr(command, "commands", {})
+        if "--json" not in flags and (not children or command.invoke_without_command):
+            yield name
+        for child in children.items():
+            yield from lacking(*child)
+
+    assert set(lacking("offerd", build_commands())) == {"master", "agent", "dev", "perf-collector"}
 
 
 @pytest.mark.parametrize(("typed", "meant"), [("agnets", "agents"), ("run --cuont 2 x", "--count")])

@@ -41,7 +41,7 @@ def test_a_user_from_first_to_last(running_cluster, client, users, tmp_path):
     assert "leaves 1 job and 0 frameworks" in users("remove", "ada").stderr
     assert client.progress(job).pending == 1
     actions = [row["ACTION"] for row in rows(running_cluster, "audit") if row["SUBJECT"] == "ada"]
-    assert actions == ["add principal", "set principal", "remove principal"]
+    assert actions == ["add_principal", "set_principal", "remove_principal"]
 
 
 @pytest.mark.parametrize(

@@ -101,6 +101,7 @@ def test_the_answer_stays_short_on_a_large_cluster():
     [rejection] = h.explain("cpus:4").rejections
     assert [detail.agents for detail in rejection.details] == [50, 1, 1]
     assert (rejection.agents, rejection.details[0].examples) == (60, ["a0", "a1", "a2"])
+    assert not rejection.estimated
     assert len(h.explain("cpus:1").placements) == 5
 
 
@@ -116,6 +117,7 @@ def test_ten_thousand_agents_that_all_differ_make_a_screenful():
     assert {detail.agents for each in why.rejections for detail in each.details} == {1}
     [alike] = h.explain("gpus:1").rejections
     assert [detail.agents for detail in alike.details] == [10_000]
+    assert alike.estimated
     assert len(repr(h.explain("cpus:1", rules=rules("rack=none")))) < 2000
 
 

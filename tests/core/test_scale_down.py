@@ -67,7 +67,7 @@ def test_tasks_of_a_silent_agent_have_a_claim_on_room():
     cluster.agents(2, "cpus:4")
     job_on(cluster, "a0", "cpus:1")
     cluster.send(AgentDisconnected("a0"))
-    assert causes(advise(cluster)) == {"a0": "out of service", "a1": "destination"}
+    assert causes(advise(cluster)) == {"a0": "out_of_service", "a1": "destination"}
 
 
 def test_each_agent_that_stays_has_its_reason():
@@ -85,7 +85,7 @@ def test_each_agent_that_stays_has_its_reason():
     assert causes(advice) == {
         "busy": "busy",
         "gang": "unmovable",
-        "pinned": "no room",
+        "pinned": "no_room",
         "offered": "offered",
         "reserved": "reservation",
     }
@@ -154,7 +154,7 @@ def test_an_agent_is_removable_once_it_has_been_unneeded_without_a_break():
     advise(cluster)
     verdicts = {each.agent: each for each in scale_down.verdicts(cluster.state, 600_000)}
     assert [name for name, each in verdicts.items() if each.removable] == ["a2", "b1", "b2"]
-    assert (verdicts["a1"].cause, verdicts["a1"].unneeded_since) == ("too soon", 600)
+    assert (verdicts["a1"].reason, verdicts["a1"].unneeded_since_at) == ("too_soon", 600)
     assert verdicts["b1"].moves == {"j4": "b0"}
 
 
@@ -271,7 +271,7 @@ def test_draining_any_part_of_the_advice_leaves_no_task_without_a_place(seed):
 def test_the_random_clusters_have_tasks_to_move_and_agents_to_keep():
     advices = [analyse(random_cluster(Random(seed))) for seed in range(20)]
     assert sum(len(moves) for each in advices for moves in each.moves.values()) > 40
-    assert {"no room", "destination", "guarantee"} <= {
+    assert {"no_room", "destination", "guarantee"} <= {
         c for a in advices for c in causes(a).values()
     }
 

@@ -5,7 +5,9 @@ import pytest
 from offerd import Client, Invalid, NotFound
 from offerd.master.streams import MAX_BACKLOG_BYTES, Stream
 from offerd.v1.agent_pb2 import ConnectResponse
-from tests.master.emulated import EmulatedAgent
+from tests.live import wait_until
+from tests.master.emulated import EmulatedAgent, emulated_framework
+from tests.sdk.support import operator
 
 
 async def test_one_huge_batch_is_sent_but_a_growing_backlog_closes_the_stream():
@@ -44,3 +46,17 @@ def test_a_gang_whose_environments_pass_the_message_limit_reaches_its_agent(clus
         while len(launches) < 400:
             launches += agent.next_launches()
     assert len({each.command.env["OFFERD_GANG_RANK"] for each in launches}) == 400
+
+
+def test_long_lists_come_in_pages_and_arrive_whole(cluster):
+    cluster.start_master()
+    roles = [f"lab/{number}" for number in range(100)]
+    with (
+        emulated_framework(cluster.connection, name="wide", roles=roles),
+        emulated_framework(cluster.connection, name="narrow"),
+        Client(cluster.connection) as client,
+    ):
+        wait_until(lambda: len(client.frameworks()) == 101)
+        assert [len(page.frameworks) for page in operator(cluster, "ListFrameworks")] == [100, 1]
+        assert [len(page.roles) for page in operator(cluster, "ListRoles")] == [100, 2]
+        assert {role.name for role in client.roles()} == {"*", "lab", *roles}

@@ -30,7 +30,7 @@ ANY_TOKEN, PEOPLE, OPERATORS = {"operator", "user", "agent"}, {"operator", "user
 ADMITTED = {
     "AccessService/AddPrincipal": OPERATORS,
     "AccessService/ListPrincipals": OPERATORS,
-    "AccessService/ReadAudit": OPERATORS,
+    "AccessService/ListAudit": OPERATORS,
     "AccessService/RemovePrincipal": OPERATORS,
     "AccessService/SetPrincipal": OPERATORS,
     "AgentService/Connect": {"operator", "agent"},
@@ -42,7 +42,7 @@ ADMITTED = {
     "OperatorService/Explain": PEOPLE,
     "OperatorService/Fetch": PEOPLE,
     "OperatorService/GetCluster": ANY_TOKEN,
-    "OperatorService/GetUsage": PEOPLE,
+    "OperatorService/ListUsage": PEOPLE,
     "OperatorService/Kill": PEOPLE,
     "OperatorService/ListAgents": PEOPLE,
     "OperatorService/ListFrameworks": PEOPLE,

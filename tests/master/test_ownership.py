@@ -186,14 +186,14 @@ def test_changes_of_policy_are_audited_and_outlive_the_master(cluster):
         cluster.master.wait()
         cluster.start_master()
         assert [(each.principal, each.action, each.subject) for each in admin.audit(8)] == [
-            ("admin", "add principal", "olga"),
-            ("olga", "add principal", "ada"),
-            ("olga", "set role", "ada"),
-            ("olga", "set principal", "ada"),
+            ("admin", "add_principal", "olga"),
+            ("olga", "add_principal", "ada"),
+            ("olga", "set_role", "ada"),
+            ("olga", "set_principal", "ada"),
             ("olga", "drain", "a1"),
             ("olga", "undrain", "a1"),
-            ("olga", "remove agent", "a1"),
-            ("admin", "remove principal", "olga"),
+            ("olga", "remove_agent", "a1"),
+            ("admin", "remove_principal", "olga"),
         ]
         assert json.loads(admin.audit(6)[0].details)["weight"] == 2
     with Client(ada) as kept, Client(gone) as withdrawn:

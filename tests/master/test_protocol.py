@@ -3,12 +3,19 @@
 import json
 import subprocess
 
+from offerd.v1 import access_pb2, operator_pb2
 from tests.live import ROOT, program
 
 
 def test_the_protos_are_clean_under_buf_lint():
     result = subprocess.run([program("buf"), "lint"], cwd=ROOT / "protos", capture_output=True)
     assert (result.returncode, result.stdout) == (0, b"")
+
+
+def test_every_list_is_a_stream_so_that_none_can_outgrow_a_message():
+    files = access_pb2.DESCRIPTOR, operator_pb2.DESCRIPTOR
+    methods = [each for file in files for s in file.services_by_name.values() for each in s.methods]
+    assert {each.server_streaming for each in methods if each.name.startswith("List")} == {True}
 
 
 def test_grpcurl_finds_the_services_and_submits_a_job(running_cluster, client):

@@ -62,10 +62,13 @@ def operator(cluster, method, **fields):
         return list(answer) if hasattr(answer, "__next__") else answer
 
 
+def frameworks(cluster):
+    return [each for page in operator(cluster, "ListFrameworks") for each in page.frameworks]
+
+
 def listed(cluster, framework_id):
     """The master's view of a framework, or None."""
-    frameworks = operator(cluster, "ListFrameworks").frameworks
-    return next((each for each in frameworks if each.id == framework_id), None)
+    return next((each for each in frameworks(cluster) if each.id == framework_id), None)
 
 
 def tasks_on_agents(cluster):

@@ -13,6 +13,7 @@ from tests.live import Cluster, free_ports
 from tests.sdk.support import (
     FOREVER,
     SMALL,
+    frameworks,
     mark,
     next_event,
     operator,
@@ -59,7 +60,7 @@ async def framework(pair):
 
 
 def pending(cluster, framework):
-    rows = operator(cluster, "ListFrameworks").frameworks  # One for each role.
+    rows = frameworks(cluster)  # One for each role.
     return sum(row.pending for row in rows if row.id == framework.id)
 
 

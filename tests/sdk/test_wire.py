@@ -13,7 +13,7 @@ from offerd.v1 import task_pb2
 from offerd.v1.framework_pb2_grpc import FrameworkServiceStub
 from offerd.v1.resources_pb2 import Range, Ranges, Resource
 from tests.live import PATIENCE_SECONDS, wait_until
-from tests.sdk.support import FOREVER, listed, operator, tasks_on_agents
+from tests.sdk.support import FOREVER, frameworks, listed, operator, tasks_on_agents
 
 CALL_ID = 77
 
@@ -76,7 +76,7 @@ def books(cluster):
     agents = [agent for page in operator(cluster, "ListAgents") for agent in page.agents]
     return (
         [(agent.tasks, list(agent.allocated), list(agent.offered)) for agent in agents],
-        list(operator(cluster, "ListFrameworks").frameworks),
+        frameworks(cluster),
         operator(cluster, "ListTasks")[0].total,
     )
 

@@ -44,5 +44,5 @@ def test_stream_that_starts_anew_counts_each_file_once(tmp_path):
     first = [piece("a"), piece("b", "12", last=False)]
     fetched = receive(tmp_path, [*first, *first, piece("b", "3", offset=2)], tasks=3)
     assert read_tree(tmp_path) == {"0/a": "x", "0/b": "123"}
-    assert [each.size for each in fetched.files] == [1, 3]
+    assert [each.size_bytes for each in fetched.files] == [1, 3]
     assert "2 of 3 tasks have not started" in fetched.troubles[0].message

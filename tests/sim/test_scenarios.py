@@ -141,7 +141,7 @@ def test_agents_are_held_for_a_gang_that_small_tasks_would_starve():
 def test_limits_pools_and_racks_bind_together():
     outcome = example("quota.toml")
     assert running(outcome) == {"sweep": 12, "simulations": 3, "web": 2}
-    assert outcome.agents["west"].booked["ports"] == 1
+    assert outcome.agents["west"].allocated["ports"] == 1
     assert outcome.frameworks["simulations"].dominant_share == 1
 
 

@@ -56,7 +56,7 @@ async def test_only_replace_discards_a_cluster(place, tmp_path):
     with pytest.raises(NotFound, match="holds no cluster"):
         await export_file(empty, *place)
     await import_file(FIXTURE, *place, overwrite=False)
-    with pytest.raises(Conflict, match="--replace"):
+    with pytest.raises(Conflict, match="--overwrite"):
         await import_file(empty, *place, overwrite=False)
     await import_file(empty, *place, overwrite=True)
     assert await export_file(tmp_path / "copy.json", *place) == {}

@@ -30,7 +30,7 @@ def refusal_of(connection):
     with open_channel(address := connection.masters[0], connection) as channel:
         stub = operator_pb2_grpc.OperatorServiceStub(channel)
         try:
-            stub.ListRoles(operator_pb2.ListRolesRequest(), metadata=credentials(connection))
+            list(stub.ListRoles(operator_pb2.ListRolesRequest(), metadata=credentials(connection)))
         except grpc.RpcError as error:
             return str(translate(error, address))
     return ""

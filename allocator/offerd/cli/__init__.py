@@ -4,29 +4,54 @@ import gc
 import os
 import sys
 from importlib import import_module
-from typing import Annotated
+from typing import Annotated, Any, cast
 
 import typer
+from typer.core import TyperGroup
 
 from offerd.cli.text import say
 from offerd.errors import OfferdError
 from offerd.version import VERSION
 
-_MODULES = (  # In the order of the help.
-    *("jobs", "submit", "ps", "fetch"),
-    *("explain", "hosts", "drain", "scale_down", "usage", "frameworks", "roles", "init", "users"),
-    *("dev", "demo", "master", "agent", "perf_collector", "simulate", "snapshot", "state"),
-)
-# The everyday commands load only their own module, and so answer sooner.
-_HOMES = {"ps": "ps", "submit": "submit"} | dict.fromkeys(("run", "wait", "logs", "kill"), "jobs")
+# The sections of the help, in its order, and the module in which each command lives.
+_SECTIONS = {
+    "Start a cluster": {
+        **{name: name for name in ("demo", "dev", "init", "master", "agent")},
+        "perf-collector": "perf_collector",
+    },
+    "Run jobs": {
+        "run": "jobs",
+        "submit": "submit",
+        "jobs": "submit",
+        "ps": "ps",
+        "explain": "explain",
+        "logs": "jobs",
+        "wait": "jobs",
+        "fetch": "fetch",
+        "scale": "submit",
+        "rerun": "submit",
+        "kill": "jobs",
+    },
+    "Look at the cluster": {
+        "agents": "hosts",
+        "frameworks": "frameworks",
+        "roles": "roles",
+        "pools": "hosts",
+        "relations": "frameworks",
+        "usage": "usage",
+    },
+    "Operate it": {
+        "drain": "drain",
+        "undrain": "drain",
+        "scale-down": "scale_down",
+        "users": "users",
+        "audit": "users",
+        "state": "state",
+    },
+    "Simulate": {"simulate": "simulate", "replay": "simulate", "snapshot": "snapshot"},
+}
+_HOMES = {name: module for homes in _SECTIONS.values() for name, module in homes.items()}
 _YOUNG_OBJECTS = 200_000  # Imports make many, and no garbage. Scanning them would only take time.
-
-app = typer.Typer(
-    help="Share hosts among frameworks by safe, fair resource offers.",
-    no_args_is_help=True,
-    pretty_exceptions_enable=False,
-    context_settings={"help_option_names": ["--help", "-h"]},
-)
 
 
 def _print_version(wanted: bool) -> None:
@@ -35,7 +60,6 @@ def _print_version(wanted: bool) -> None:
         raise typer.Exit
 
 
-@app.callback()
 def _take_global_flags(
     version: Annotated[
         bool,
@@ -47,16 +71,44 @@ def _take_global_flags(
     pass
 
 
+def build_commands(wanted: str = "") -> TyperGroup:
+    """Gather every command. One that is `wanted` loads only its own module, and answers sooner."""
+    app = typer.Typer(
+        help="Share hosts among frameworks by safe, fair resource offers.",
+        callback=_take_global_flags,
+        no_args_is_help=True,
+        context_settings={"help_option_names": ["--help", "-h"]},
+    )
+    for module in [_HOMES[wanted]] if wanted in _HOMES else dict.fromkeys(_HOMES.values()):
+        app.add_typer(import_module(f"{__name__}.{module}").commands)
+    root = cast(TyperGroup, typer.main.get_command(app))
+    loaded, root.commands = cast(dict[str, Any], root.commands), {}
+    for section, homes in _SECTIONS.items():
+        for name in filter(loaded.get, homes):
+            loaded[name].rich_help_panel = section
+            root.commands[name] = loaded[name]
+    _hide_switch_types(root, None)
+    return root
+
+
+def _hide_switch_types(command: Any, parent: typer.Context | None) -> None:
+    """Typer would show `<bool>` beside each switch, its own too, as if it took a value."""
+    context = typer.Context(command, parent, **command.context_settings)
+    for parameter in command.get_params(context):
+        if getattr(parameter, "is_flag", False):
+            parameter.metavar = ""
+    for child in getattr(command, "commands", {}).values():
+        _hide_switch_types(child, context)
+
+
 def main() -> None:
-    home = _HOMES.get(sys.argv[1]) if sys.argv[1:] else None
+    wanted = sys.argv[1] if sys.argv[1:] else ""
     gc.set_threshold(_YOUNG_OBJECTS)
-    if not home:  # `run` and `submit` would pass it on to tasks.
+    if wanted not in ("run", "submit"):  # They would pass it on to tasks.
         # We do no linear algebra, for which NumPy and SciPy would each spin a thread on every core.
         os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-    for module in [home] if home else _MODULES:
-        app.add_typer(import_module(f"{__name__}.{module}").commands)
     try:
-        app(prog_name="offerd")
+        build_commands(wanted)(prog_name="offerd")
     except OfferdError as error:
         say(str(error))
         sys.exit(1)

@@ -24,7 +24,10 @@ def agent(
         typer.Option(metavar="DIR", help="Holds the agent's identity, sandboxes and task output."),
     ],
     name: Annotated[
-        str, typer.Option(help="Unique in the cluster. Default: the host's name.")
+        str,
+        typer.Option(
+            "--name", metavar="NAME", help="Unique in the cluster. Default: the host's name."
+        ),
     ] = "",
     hostname: Annotated[
         str,
@@ -35,9 +38,12 @@ def agent(
         ),
     ] = "",
     resources: Annotated[
-        str, typer.Option(help="Such as 'cpus:4;mem:8G'. What it omits is detected.")
+        str,
+        typer.Option(metavar="TEXT", help="Such as 'cpus:4;mem:8G'. What it omits is detected."),
     ] = "",
-    attributes: Annotated[str, typer.Option(help="Such as 'rack:r1;os:linux'.")] = "",
+    attributes: Annotated[
+        str, typer.Option(metavar="TEXT", help="Such as 'rack:r1;os:linux'.")
+    ] = "",
     task_user: Annotated[
         str,
         typer.Option(

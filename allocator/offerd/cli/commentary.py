@@ -162,7 +162,7 @@ def held_back(client: Client, id: str) -> str:
 
 def _gist(explanation: Explanation) -> tuple[str, frozenset[str]]:
     """The reason without its figures, which change with every load report."""
-    messages = [f"{each.predicate} {each.message}" for each in explanation.rejections]
+    messages = [f"{r.predicate} {d.message}" for r in explanation.rejections for d in r.details]
     messages += [bound.message for bound in explanation.bounds]
     return "agents" if explanation.agents else "none", frozenset(
         _FIGURE.sub("", m) for m in messages

@@ -36,7 +36,10 @@ def dev(
         int, typer.Option(min=0, max=256, metavar="N", help="How many agents split this host.")
     ] = 1,
     resources: Annotated[
-        str, typer.Option(help="Of each agent, such as 'cpus:4;mem:8G'. The rest is detected.")
+        str,
+        typer.Option(
+            metavar="TEXT", help="Of each agent, such as 'cpus:4;mem:8G'. The rest is detected."
+        ),
     ] = "",
     listen: ListenFlag = None,
     http: HttpFlag = None,

@@ -25,19 +25,21 @@ _POLL_SECONDS = 0.5
 _REST_RATIO = 10  # Listing a large cluster takes the master a while.
 _PATIENCE_SECONDS = 300
 
-AgentsArgument = Annotated[list[str], typer.Argument(metavar="AGENT...", help="Their names.")]
+AgentsArgument = Annotated[list[str], typer.Argument(metavar="AGENT", help="Their names.")]
 DeadlineFlag = Annotated[
     str | None,
     typer.Option(
-        metavar="TIME",
+        metavar="DURATION",
         help="Stop what still runs after this long, as in 90s or 2h. Jobs requeue those tasks. "
         "Default: let them finish.",
     ),
 ]
-WaitFlag = Annotated[bool, typer.Option("--wait", help="Show progress until no task is left.")]
+WaitFlag = Annotated[
+    bool, typer.Option("--wait", "-w", help="Show progress until no task is left.")
+]
 
 
-@commands.command(rich_help_panel="Cluster")
+@commands.command()
 def drain(
     agents: AgentsArgument,
     reason: Annotated[
@@ -56,14 +58,14 @@ def drain(
         await_empty(connection, names)
         left = dict.fromkeys(names, 0)
     if as_json:
-        print_json({"agents": left, "tasks": sum(left.values())})
+        print_json({"agents": names, "tasks": sum(left.values()), "tasks_by_agent": left})
         return
     for name, tasks in left.items():
         state = f"draining, with {plural(tasks, 'task')} still running" if tasks else "drained"
         typer.echo(f"{printable(name)} is {state}")
 
 
-@commands.command(rich_help_panel="Cluster")
+@commands.command()
 def undrain(
     agents: AgentsArgument, as_json: JsonFlag = False, connection: ConnectionFlag = None
 ) -> None:

@@ -14,7 +14,7 @@ from offerd.cli.text import print_json
 commands = typer.Typer()
 
 
-@commands.command(rich_help_panel="Cluster")
+@commands.command()
 @takes_task_flags
 def explain(
     *,

@@ -9,10 +9,9 @@ from typing import TYPE_CHECKING, NamedTuple
 import typer
 
 from offerd.cli.text import amounts, plural, printable, some, time_limit
-from offerd.core.placement.sampling import hedge
 
 if TYPE_CHECKING:
-    from offerd.client.views import Explanation, Rejection, RulesInfo, Standing
+    from offerd.client.views import Explanation, Rejection, RejectionDetail, RulesInfo, Standing
 
 SCREEN_LINES = 24
 _NARROWEST = 60
@@ -46,12 +45,11 @@ def explain_fully(explanation: Explanation, count: int = 1, width: int = 0, heig
 
 
 def explain_briefly(explanation: Explanation) -> str:
-    commonest = {each.predicate: each for each in reversed(explanation.rejections)}
     lines = [explanation.summary, *_rules_in_brief(explanation.rules)]
     lines += [f"{bound.name}: {bound.message}" for bound in explanation.bounds[:1]]
-    for predicate, agents in explanation.rejected.items():
-        rejection = commonest[predicate]
-        lines.append(f"{predicate} ({_who(rejection, agents)}): {rejection.message}")
+    for rejection in explanation.rejections:
+        commonest = rejection.details[0]
+        lines.append(f"{rejection.predicate} ({_who(commonest, rejection)}): {commonest.message}")
     return "\n  ".join(map(printable, [*lines, *explanation.advice]))
 
 
@@ -123,18 +121,17 @@ def _sections(explanation: Explanation, detail: _Detail) -> dict[str, list[Entry
 def _rejections(explanation: Explanation, most_messages: int) -> Iterator[Entry]:
     names = max(map(len, explanation.rejected), default=0)
     digits = len(f"{max(explanation.rejected.values(), default=0):,}")
-    for predicate, agents in explanation.rejected.items():
-        shown = [each for each in explanation.rejections if each.predicate == predicate]
-        shown = shown[:most_messages]
-        texts = [f"{each.message} ({_who(each, agents)})" for each in shown]
-        if others := agents - sum(each.agents for each in shown):
-            texts[-1] += f"; and {hedge(agents)}{plural(others, 'other agent')}"
-        yield f"{predicate:{names}}  {agents:{digits},}", texts[0]
+    for rejection in explanation.rejections:
+        shown = rejection.details[:most_messages]
+        texts = [f"{each.message} ({_who(each, rejection)})" for each in shown]
+        if others := rejection.agents - sum(each.agents for each in shown):
+            texts[-1] += f"; and {'~' * rejection.estimated}{plural(others, 'other agent')}"
+        yield f"{rejection.predicate:{names}}  {rejection.agents:{digits},}", texts[0]
         yield from (("", text) for text in texts[1:])
 
 
-def _who(rejection: Rejection, rejected: int) -> str:
-    return some(rejection.examples, rejection.agents, hedge(rejected))
+def _who(detail: RejectionDetail, rejection: Rejection) -> str:
+    return some(detail.examples, detail.agents, rejection.estimated)
 
 
 def _align(entries: Sequence[Entry], width: int) -> Iterator[str]:

@@ -20,13 +20,13 @@ _TROUBLES_SHOWN = 10
 commands = typer.Typer()
 
 
-@commands.command(rich_help_panel="Jobs")
+@commands.command()
 def fetch(
     id: Annotated[str, typer.Argument(metavar="ID", help="A job or a task, by any unique prefix.")],
     patterns: Annotated[
         list[str] | None,
         typer.Argument(
-            metavar="[PATTERN]...",
+            metavar="PATTERN",
             help="Files, directories or quoted globs in the sandbox. Default: the job's outputs.",
         ),
     ] = None,
@@ -45,7 +45,9 @@ def fetch(
     def show(fetched: Fetched) -> None:
         latest = fetched.files[-1]
         so_far = f"fetched {plural(len(fetched.files), 'file')}"
-        screen.draw_bar(printable(f"{so_far}; at {latest.task} of {plural(fetched.tasks, 'task')}"))
+        screen.draw_bar(
+            printable(f"{so_far}; at {latest.task_id} of {plural(fetched.tasks, 'task')}")
+        )
 
     with connect(connection, screen.report_outage) as client:
         try:
@@ -58,7 +60,7 @@ def fetch(
     elif fetched.files:
         typer.echo(printable(_summary(fetched, into)))
     for trouble in fetched.troubles[:_TROUBLES_SHOWN]:
-        say(printable(f"{trouble.task}: {trouble.message}"))
+        say(printable(f"{trouble.task_id}: {trouble.message}"))
     if more := fetched.troubles[_TROUBLES_SHOWN:]:
         say(f"and {len(more):,} more; --json lists them")
     if fetched.running:
@@ -70,8 +72,8 @@ def _summary(fetched: Fetched, into: Path) -> str:
     from rich.filesize import decimal
 
     files = fetched.files
-    size = decimal(sum(file.size for file in files))
-    tasks = plural(len({file.task for file in files}), "task")
+    size = decimal(sum(file.size_bytes for file in files))
+    tasks = plural(len({file.task_id for file in files}), "task")
     what = f"{plural(len(files), 'file')} ({size}) of {tasks} into {into}"
     if len(files) == 1:
         what = f"{files[0].path} ({size})"

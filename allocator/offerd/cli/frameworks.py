@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 commands = typer.Typer()
 
 
-@commands.command(rich_help_panel="Cluster")
+@commands.command()
 def frameworks(as_json: JsonFlag = False, connection: ConnectionFlag = None) -> None:
     """List frameworks and their shares, the next to be served first."""
     with connect(connection) as client:
@@ -32,7 +32,7 @@ def frameworks(as_json: JsonFlag = False, connection: ConnectionFlag = None) -> 
         print_table(rows, elastic=("NAME", "ROLE"), optional=("BORROWED",))
 
 
-@commands.command(rich_help_panel="Cluster")
+@commands.command()
 def relations(
     framework: Annotated[
         str, typer.Option(metavar="ID", help="Only this one, by id or name.")

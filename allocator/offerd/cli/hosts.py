@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 
 commands = typer.Typer()
 group = typer.Typer()
-commands.add_typer(group, name="agents", rich_help_panel="Cluster")
+commands.add_typer(group, name="agents")
 
 _LENT = ("cpus", "mem", "gpus")  # --json has the rest.
 
@@ -70,7 +70,7 @@ def remove(
         typer.echo(f"{printable(agent)} is removed, with {plural(lost, 'task')} lost")
 
 
-@commands.command(rich_help_panel="Cluster")
+@commands.command()
 def pools(as_json: JsonFlag = False, connection: ConnectionFlag = None) -> None:
     """List the shared pools, such as licences, and what is left in each."""
     with connect(connection) as client:
@@ -127,7 +127,7 @@ def _pool_row(pool: PoolInfo) -> Row:
         "NAME": pool.name,
         "RESOURCE": pool.resource,
         "SIZE": amount(pool.resource, pool.size),
-        "USED": amount(pool.resource, pool.used),
-        "FREE": amount(pool.resource, max(pool.size - pool.used, 0)),
+        "HELD": amount(pool.resource, pool.held),
+        "FREE": amount(pool.resource, max(pool.size - pool.held, 0)),
         "AGENTS": pool.agents,
     }

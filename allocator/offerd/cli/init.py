@@ -13,7 +13,7 @@ from offerd.errors import Invalid
 commands = typer.Typer()
 
 
-@commands.command(rich_help_panel="Access")
+@commands.command()
 def init(
     data_dir: Annotated[Path, typer.Argument(metavar="DIR", help="The master's data directory.")],
     hosts: Annotated[
@@ -32,7 +32,9 @@ def init(
             help="Each --host is another master: list them all in the connection files.",
         ),
     ] = False,
-    port: Annotated[int, typer.Option(min=1, max=65_535, help="The master's, for gRPC.")] = 7050,
+    port: Annotated[
+        int, typer.Option(metavar="N", min=1, max=65_535, help="The master's, for gRPC.")
+    ] = 7050,
     renew: Annotated[
         bool,
         typer.Option("--renew", help="Replace the server's certificate, and add any --host to it."),

@@ -30,7 +30,7 @@ IdArgument = Annotated[
 ]
 
 
-@commands.command(rich_help_panel="Jobs", context_settings={"allow_interspersed_args": False})
+@commands.command(context_settings={"allow_interspersed_args": False})
 @takes_task_flags
 def run(
     argv: Annotated[
@@ -84,7 +84,7 @@ def run(
         str, typer.Option(metavar="SIGNAL", help="What asks a task to stop.")
     ] = DEFAULT_KILL_SIGNAL,
     kill_grace: Annotated[
-        str, typer.Option(metavar="TIME", help="The time from that signal to SIGKILL.")
+        str, typer.Option(metavar="DURATION", help="The time from that signal to SIGKILL.")
     ] = f"{DEFAULT_GRACE_SECONDS:g}s",
     at_most_once: Annotated[
         bool,
@@ -140,7 +140,7 @@ def run(
     raise typer.Exit(exit_code)
 
 
-@commands.command(rich_help_panel="Jobs")
+@commands.command()
 def wait(id: IdArgument, as_json: JsonFlag = False, connection: ConnectionFlag = None) -> None:
     """Wait for a job. Exit with 0 if every task succeeded; with one task, with its code."""
     screen = Screen()
@@ -152,7 +152,7 @@ def wait(id: IdArgument, as_json: JsonFlag = False, connection: ConnectionFlag =
     raise typer.Exit(exit_code)
 
 
-@commands.command(rich_help_panel="Jobs")
+@commands.command()
 def logs(
     id: IdArgument,
     follow: Annotated[
@@ -176,7 +176,7 @@ def logs(
     raise typer.Exit(0 if readable else 1)
 
 
-@commands.command(rich_help_panel="Jobs")
+@commands.command()
 def kill(id: IdArgument, as_json: JsonFlag = False, connection: ConnectionFlag = None) -> None:
     """Stop a job or a task, or tear a framework down."""
     with connect(connection) as client:

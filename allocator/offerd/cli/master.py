@@ -26,7 +26,8 @@ ListenFlag = Annotated[
     typer.Option(metavar="ADDR", help="For gRPC. Default: 127.0.0.1:7050. Port 0 picks one."),
 ]
 HttpFlag = Annotated[
-    str | None, typer.Option(metavar="ADDR", help="For /metrics. Default: 127.0.0.1:7080.")
+    str | None,
+    typer.Option(metavar="ADDR", help="For the dashboard and /metrics. Default: 127.0.0.1:7080."),
 ]
 ConfigFlag = Annotated[
     Path | None, typer.Option(metavar="FILE", help="Settings in TOML. Flags override them.")

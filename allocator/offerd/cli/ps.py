@@ -25,7 +25,7 @@ PS_ROWS = 50
 commands = typer.Typer()
 
 
-@commands.command(rich_help_panel="Jobs")
+@commands.command()
 def ps(
     id: Annotated[
         str,

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 commands = typer.Typer()
 group = typer.Typer()
-commands.add_typer(group, name="roles", rich_help_panel="Cluster")
+commands.add_typer(group, name="roles")
 
 
 def _own(metavar: str, help: str) -> Any:
@@ -59,16 +59,22 @@ def set_role(
     limit: Annotated[
         list[str] | None, _own("AMOUNTS", "The most that it and its descendants may hold.")
     ] = None,
-    time_limit: Annotated[str | None, _own("TIME", "For tasks that name none, as in 2h.")] = None,
-    max_time_limit: Annotated[str | None, _own("TIME", "The longest that a task may run.")] = None,
+    time_limit: Annotated[
+        str | None, _own("DURATION", "For tasks that name none, as in 2h.")
+    ] = None,
+    max_time_limit: Annotated[
+        str | None, _own("DURATION", "The longest that a task may run.")
+    ] = None,
     borrow: Annotated[
         bool | None, _own("", "Run its work beyond the limit as revocable. Default: no.")
     ] = None,
     children_weight: Annotated[str | None, _for_children("N", "As --weight.")] = None,
     children_limit: Annotated[list[str] | None, _for_children("AMOUNTS", "As --limit.")] = None,
-    children_time_limit: Annotated[str | None, _for_children("TIME", "As --time-limit.")] = None,
+    children_time_limit: Annotated[
+        str | None, _for_children("DURATION", "As --time-limit.")
+    ] = None,
     children_max_time_limit: Annotated[
-        str | None, _for_children("TIME", "As --max-time-limit.")
+        str | None, _for_children("DURATION", "As --max-time-limit.")
     ] = None,
     children_borrow: Annotated[bool | None, _for_children("", "As --borrow.")] = None,
     unset: Annotated[
@@ -130,7 +136,7 @@ def _rows(role: RoleInfo, as_tree: bool) -> Iterator[Row]:
         "ROLE": indent + role.name,
         "SHARE": f"{role.dominant_share:.1%}",
         "WEIGHT": None,
-        "USED": cell_amounts(role.used),
+        "HELD": cell_amounts(role.held),
         "BORROWED": cell_amounts(role.borrowed),
         "GUARANTEE": cell_amounts(role.guarantee),
         "LIMIT": None,

@@ -23,12 +23,12 @@ commands = typer.Typer()
 _MOST_ROWS = 8
 
 
-@commands.command("scale-down", rich_help_panel="Cluster")
+@commands.command("scale-down")
 def scale_down(
     unneeded_for: Annotated[
         str | None,
         typer.Option(
-            metavar="SECONDS",
+            metavar="DURATION",
             help="Name only agents that have been unneeded for this long, as in 0, 600 or 1h. "
             "Default: the master's setting.",
         ),
@@ -37,7 +37,7 @@ def scale_down(
     deadline: DeadlineFlag = None,
     wait: WaitFlag = False,
     every: Annotated[
-        bool, typer.Option("--all", help="List every agent, and where each task would land.")
+        bool, typer.Option("--all", "-a", help="List every agent, and where each task would land.")
     ] = False,
     as_json: JsonFlag = False,
     connection: ConnectionFlag = None,
@@ -67,7 +67,7 @@ def print_advice(advice: ScaleDownAdvice, draining: bool, every: bool) -> None:
         typer.echo()
         rows = [_reason_row([each]) for each in staying] if every else _reason_rows(staying)
         print_table(rows, elastic=() if every else ("WHY", "AGENTS"))
-    if any(each.cause == "too soon" for each in staying):
+    if any(each.reason == "too_soon" for each in staying):
         typer.echo("\n`--unneeded-for 0` also names those that are unneeded only of late.")
 
 
@@ -100,17 +100,17 @@ def _print_moves(going: Sequence[Verdict]) -> None:
 
 
 def _reason_rows(staying: Sequence[Verdict]) -> list[Row]:
-    by_cause: defaultdict[str, list[Verdict]] = defaultdict(list)
+    by_reason: defaultdict[str, list[Verdict]] = defaultdict(list)
     for each in staying:
-        by_cause[each.cause].append(each)
-    return [_reason_row(group) for group in sorted(by_cause.values(), key=len, reverse=True)]
+        by_reason[each.reason].append(each)
+    return [_reason_row(group) for group in sorted(by_reason.values(), key=len, reverse=True)]
 
 
 def _reason_row(group: Sequence[Verdict]) -> Row:
     first = group[0]
     is_shared = all(each.message == first.message for each in group)
     return {
-        "STAYING": first.cause,
+        "STAYING": first.reason,
         "AGENTS": some_of([each.agent for each in group], most=2),
         "WHY": first.message if is_shared else f"{first.agent}: {first.message}",
     }

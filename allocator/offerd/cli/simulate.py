@@ -13,7 +13,6 @@ import typer
 from offerd.cli.options import JsonFlag
 from offerd.cli.table import print_table
 from offerd.cli.text import amounts, duration, plural, print_json, printable, some
-from offerd.core.placement.sampling import hedge
 from offerd.errors import Invalid
 
 if TYPE_CHECKING:
@@ -28,7 +27,7 @@ MOST_NAMES = 3
 
 commands = typer.Typer()
 replay = typer.Typer(help="Run a cluster trace through the allocator.", no_args_is_help=True)
-commands.add_typer(replay, name="replay", rich_help_panel="Simulation")
+commands.add_typer(replay, name="replay")
 
 Row = dict[str, object]
 SpeedupFlag = Annotated[
@@ -43,7 +42,7 @@ ReportFlag = Annotated[
 ]
 
 
-@commands.command(rich_help_panel="Simulation")
+@commands.command()
 def simulate(
     scenario: Annotated[Path, typer.Argument(metavar="SCENARIO.toml")],
     page: ReportFlag = None,
@@ -105,9 +104,9 @@ def usage(
     ],
     agents: Annotated[int, typer.Option(metavar="N", help="How many agents.")],
     resources: Annotated[
-        str, typer.Option(metavar="R", help="Each agent's, as in 'cpus:32;mem:128G'.")
+        str, typer.Option(metavar="TEXT", help="Each agent's, as in 'cpus:32;mem:128G'.")
     ],
-    seed: Annotated[int, typer.Option(metavar="S", help="For the tasks and their lifetimes.")] = 0,
+    seed: Annotated[int, typer.Option(metavar="N", help="For the tasks and their lifetimes.")] = 0,
     tight: Annotated[
         bool, typer.Option("--tight", help="Each task asks for its own peak.")
     ] = False,
@@ -232,7 +231,7 @@ def _print_outcome(outcome: Outcome) -> None:
             "AGENT": name,
             "RUNNING": f"{each.tasks:,}",
             "FINISHED": f"{each.finished:,}",
-            "BOOKED": amounts(each.booked),
+            "BOOKED": amounts(each.allocated),
         }
         for name, each in outcome.agents.items()
     ]
@@ -250,12 +249,12 @@ def _reasons(waiting: Waiting) -> Iterator[str]:
         yield f"{bound.name}: {bound.message}"
     for rejection in explanation.rejections:
         for detail in rejection.details:
-            agents = _some(detail.examples, detail.agents, hedge(rejection.agents))
+            agents = _some(detail.examples, detail.agents, rejection.estimated)
             yield f"{rejection.predicate} ({agents}): {detail.message}"
 
 
-def _some(names: Sequence[str], total: int, about: str = "") -> str:
-    return some(names[:MOST_NAMES], total, about)
+def _some(names: Sequence[str], total: int, estimated: bool = False) -> str:
+    return some(names[:MOST_NAMES], total, estimated)
 
 
 def _print_report(report: Report) -> None:

@@ -14,12 +14,14 @@ from offerd.errors import Invalid
 commands = typer.Typer()
 
 
-@commands.command(rich_help_panel="Simulation")
+@commands.command()
 def snapshot(
     file: Annotated[
-        Path | None, typer.Argument(metavar="[FILE]", help="Default: standard output.")
+        Path | None, typer.Argument(metavar="FILE", help="Default: standard output.")
     ] = None,
-    force: Annotated[bool, typer.Option("--force", help="Replace FILE if it exists.")] = False,
+    overwrite: Annotated[
+        bool, typer.Option("--overwrite", help="Replace FILE if it exists.")
+    ] = False,
     as_json: JsonFlag = False,
     connection: ConnectionFlag = None,
 ) -> None:
@@ -27,7 +29,7 @@ def snapshot(
     with connect(connection) as client:
         text = client.snapshot()
     if file:
-        _write(file, text, force)
+        _write(file, text, overwrite)
         say(f"wrote {file}; change it, and run `offerd simulate` on it")
     if as_json:
         print_json(tomllib.loads(text))
@@ -35,12 +37,12 @@ def snapshot(
         typer.echo(text.encode(), nl=False)
 
 
-def _write(file: Path, text: str, force: bool) -> None:
+def _write(file: Path, text: str, overwrite: bool) -> None:
     """An earlier snapshot may hold someone's changes."""
     try:
-        with file.open("w" if force else "x", encoding="utf-8") as output:
+        with file.open("w" if overwrite else "x", encoding="utf-8") as output:
             output.write(text)
     except FileExistsError:
-        raise Invalid(f"{file} exists; add --force to replace it") from None
+        raise Invalid(f"{file} exists; add --overwrite to replace it") from None
     except OSError as error:
         raise Invalid(f"cannot write {file}: {error.strerror}") from None

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 commands = typer.Typer()
 group = typer.Typer(help="Back up the master's state, restore it or move it.", no_args_is_help=True)
-commands.add_typer(group, name="state", rich_help_panel="Cluster")
+commands.add_typer(group, name="state")
 
 FileArgument = Annotated[Path, typer.Argument(metavar="FILE", help="The backup, in JSON.")]
 DataDirFlag = Annotated[
@@ -50,8 +50,8 @@ def import_state(
     data_dir: DataDirFlag = None,
     etcd: EtcdFlag = "",
     config: ConfigFlag = None,
-    replace: Annotated[
-        bool, typer.Option("--replace", help="Discard the cluster that is stored there.")
+    overwrite: Annotated[
+        bool, typer.Option("--overwrite", help="Discard the cluster that is stored there.")
     ] = False,
     as_json: JsonFlag = False,
 ) -> None:
@@ -60,7 +60,7 @@ def import_state(
 
     from offerd.master.stores.transfer import import_file
 
-    counts = asyncio.run(import_file(file, _settings(data_dir, etcd, config), data_dir, replace))
+    counts = asyncio.run(import_file(file, _settings(data_dir, etcd, config), data_dir, overwrite))
     _report("imported", counts, as_json)
     if data_dir and not as_json:
         say(f"of the masters' own tokens, only those in {data_dir} will be accepted")

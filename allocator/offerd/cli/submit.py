@@ -31,7 +31,7 @@ PLACEMENT_ROWS = 20
 commands = typer.Typer()
 
 
-@commands.command(rich_help_panel="Jobs")
+@commands.command()
 def submit(
     file: Annotated[
         Path, typer.Argument(metavar="JOB.toml", readable=False, help="A job file, in TOML.")
@@ -82,7 +82,7 @@ def submit(
     raise typer.Exit(exit_code)
 
 
-@commands.command(rich_help_panel="Jobs")
+@commands.command()
 def jobs(
     id: Annotated[str, typer.Argument(metavar="JOB", help="Only this one, by id or name.")] = "",
     every: Annotated[
@@ -105,7 +105,7 @@ def jobs(
             typer.echo(f"and {hidden:,} more; --all lists them")
 
 
-@commands.command(rich_help_panel="Jobs")
+@commands.command()
 def scale(
     id: Annotated[str, typer.Argument(metavar="JOB", help="A service, by id or name.")],
     replicas: Annotated[int, typer.Argument(metavar="N", help="How many to keep running.")],
@@ -121,7 +121,7 @@ def scale(
         typer.echo(f"{scaled.id}: from {scaled.replicas_before:,} to {plural(replicas, 'replica')}")
 
 
-@commands.command(rich_help_panel="Jobs")
+@commands.command()
 def rerun(
     id: Annotated[str, typer.Argument(metavar="ID", help="A job, by id or name, or one task.")],
     as_json: JsonFlag = False,

@@ -31,10 +31,14 @@ class TaskFlags:
         bool,
         typer.Option("--gang", help="Start them all together, and stop the rest if one fails."),
     ] = False
-    role: Annotated[str, typer.Option(metavar="NAME", help="The role to run in. Default: *.")] = ""
+    role: Annotated[
+        str, typer.Option(metavar="ROLE", help="Default: your own; for an operator, *.")
+    ] = ""
     time_limit: Annotated[
         str | None,
-        typer.Option(metavar="TIME", help="Kill a task after 90s, 15m, 2h... Default: the role's."),
+        typer.Option(
+            metavar="DURATION", help="Kill a task after 90s, 15m, 2h... Default: the role's."
+        ),
     ] = None
     revocable: Annotated[
         bool,

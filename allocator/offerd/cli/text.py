@@ -93,6 +93,6 @@ def duration(seconds: float) -> str:
     return f"{minutes}m{seconds:02}s" if minutes else f"{seconds}s"
 
 
-def some(named: Sequence[str], total: int, about: str = "") -> str:
+def some(named: Sequence[str], total: int, estimated: bool = False) -> str:
     more = total - len(named)
-    return ", ".join(named) + (f" and {about}{more:,} more" if more > 0 else "")
+    return ", ".join(named) + (f" and {'~' * estimated}{more:,} more" if more > 0 else "")

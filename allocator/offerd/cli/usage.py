@@ -20,10 +20,10 @@ commands = typer.Typer()
 _MIB_IN_GIB = 1024
 
 
-@commands.command(rich_help_panel="Cluster")
+@commands.command()
 def usage(
     since: Annotated[
-        str, typer.Option(metavar="TIME", help="How far back, as in 12h or 30d.")
+        str, typer.Option(metavar="DURATION", help="How far back, as in 12h or 30d.")
     ] = "30d",
     as_json: JsonFlag = False,
     connection: ConnectionFlag = None,

@@ -26,7 +26,7 @@ AUDIT_ROWS = 50
 
 commands = typer.Typer()
 group = typer.Typer()
-commands.add_typer(group, name="users", rich_help_panel="Access")
+commands.add_typer(group, name="users")
 
 NameArgument = Annotated[str, typer.Argument(metavar="NAME")]
 GroupsFlag = Annotated[
@@ -132,7 +132,7 @@ def remove(
         say(f"it leaves {work}; `offerd frameworks` lists them, and `offerd kill` stops them")
 
 
-@commands.command(rich_help_panel="Access")
+@commands.command()
 def audit(
     every: Annotated[
         bool, typer.Option("--all", "-a", help=f"Go past {AUDIT_ROWS} rows, as --json does.")

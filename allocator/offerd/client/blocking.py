@@ -26,13 +26,15 @@ class Client(HostCalls, JobCalls, UserCalls):
     """
 
     def pools(self) -> list[views.PoolInfo]:
-        reply = self._ask(lambda stub, **how: stub.ListPools(pb.ListPoolsRequest(), **how))
-        return list(map(views.PoolInfo.decode, reply.pools))
+        request = pb.ListPoolsRequest()
+        pages = self._ask(lambda stub, **how: list(stub.ListPools(request, **how)))
+        return [views.PoolInfo.decode(pool) for page in pages for pool in page.pools]
 
     def roles(self) -> list[views.RoleInfo]:
         """List the roles that are declared or in use, each followed by its children."""
-        reply = self._ask(lambda stub, **how: stub.ListRoles(pb.ListRolesRequest(), **how))
-        return list(map(views.RoleInfo.decode, reply.roles))
+        request = pb.ListRolesRequest()
+        pages = self._ask(lambda stub, **how: list(stub.ListRoles(request, **how)))
+        return [views.RoleInfo.decode(role) for page in pages for role in page.roles]
 
     def set_role(self, role: str, **changes: Unpack[RoleChanges]) -> views.ChangedRole:
         """Change the named settings for good, and keep the others. None unsets one."""
@@ -41,10 +43,11 @@ class Client(HostCalls, JobCalls, UserCalls):
 
     def frameworks(self) -> list[views.FrameworkInfo]:
         """List frameworks, the next to be served first."""
-        reply = self._ask(
-            lambda stub, **how: stub.ListFrameworks(pb.ListFrameworksRequest(), **how)
-        )
-        return list(map(views.FrameworkInfo.decode, reply.frameworks))
+        request = pb.ListFrameworksRequest()
+        pages = self._ask(lambda stub, **how: list(stub.ListFrameworks(request, **how)))
+        return [
+            views.FrameworkInfo.decode(framework) for page in pages for framework in page.frameworks
+        ]
 
     def relations(self, *, framework: str = "", agent: str = "") -> views.RelationList:
         """List who was lately offered what, and who used it."""

@@ -16,15 +16,15 @@ from offerd.v1.operator_pb2 import FetchResponse
 
 @dataclass(frozen=True, slots=True)
 class FetchedFile:
-    task: str
+    task_id: str
     path: str  # Where it lies now.
-    size: int
+    size_bytes: int
     unchanged: bool  # The same file was there already.
 
 
 @dataclass(frozen=True, slots=True)
 class Trouble:
-    task: str
+    task_id: str
     message: str
 
 

@@ -18,11 +18,13 @@ from offerd.core.constraints import Constraint, parse_constraints
 from offerd.core.durations import parse_duration
 from offerd.core.names import check_role
 from offerd.core.resources import (
+    MILLI,
     Quantities,
     Resources,
     format_amounts,
     parse_amounts,
     parse_resources,
+    parse_scalar,
 )
 from offerd.errors import Invalid
 
@@ -59,6 +61,10 @@ def _amounts(value: object) -> Quantities:
     return parse_amounts(value)
 
 
+def _mib(value: object) -> object:
+    return parse_scalar("mem", value) / MILLI if isinstance(value, str) else value
+
+
 def _constraints(value: object) -> tuple[Constraint, ...]:
     texts: Sequence[Any] = value if isinstance(value, list | tuple) else [value]
     if not all(isinstance(text, str) for text in texts):
@@ -73,4 +79,5 @@ Constraints = Annotated[tuple[Constraint, ...], PlainValidator(_constraints)]
 Period = Annotated[Duration, AfterValidator(_positive)]
 ResourceText = Annotated[Resources, PlainValidator(_resources), PlainSerializer(Resources.__str__)]
 RoleName = Annotated[str, AfterValidator(check_role)]
+Size = Annotated[float, Field(ge=0, lt=1e12), BeforeValidator(_mib)]  # MiB, or text with a unit.
 Weight = Annotated[float, Field(ge=0.001, le=MAX_WEIGHT)]

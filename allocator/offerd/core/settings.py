@@ -14,6 +14,7 @@ from offerd.core.fields import (
     Period,
     ResourceText,
     RoleName,
+    Size,
     Weight,
 )
 from offerd.core.resources import MILLI, Entry, Resources, parse_resources
@@ -94,7 +95,7 @@ class Limits(Model):
     queued_tasks: int = Field(default=100_000_000, ge=1)
     open_jobs: int = Field(default=100_000, ge=1)
     frameworks: int = Field(default=10_000, ge=1)
-    shipped_mib: int = Field(default=256, ge=1)
+    shipped_mib: Size = Field(default=256, ge=1, alias="shipped_size")
     calls_per_second: float = Field(default=2000, gt=0)
     stream_calls_per_second: float = Field(default=20_000, gt=0)
 

@@ -69,10 +69,11 @@ class Stage:
 
     def _ask_master(self) -> tuple[list[FrameworkInfo], list[AgentInfo], dict[str, str]]:
         reasons = {
-            agent: rejection.message
+            agent: detail.message
             for rejection in self._client.explain(resources=SHAPE).rejections
             if rejection.predicate == "gate"
-            for agent in rejection.examples
+            for detail in rejection.details
+            for agent in detail.examples
         }
         return self._client.frameworks(), self._client.agents(), reasons
 

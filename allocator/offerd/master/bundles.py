@@ -87,8 +87,8 @@ class Bundles:
         spare = sorted(own.keys() - needed, key=lambda digest: own[digest].sent_ms)
         if excess > sum(own[digest].size for digest in spare):
             raise OverLimit(
-                f"your open jobs would ship more than {most_mib} MiB in all, which is the limit "
-                "(limits.shipped_mib)"
+                f"your open jobs would ship more than {most_mib:g} MiB in all, which is the limit "
+                "(limits.shipped_size)"
             )
         for digest in spare:
             if excess > 0:

@@ -37,7 +37,7 @@ class Delivery:
                 self._agents.draft(agent_id).acknowledged_launch_ids.append(launch_id)
             case effects.Kill(agent_id, launch_id, grace_ms):
                 kills = self._agents.draft(agent_id).kills
-                kills.add(launch_id=launch_id, most_grace_seconds=grace_ms and grace_ms / 1000)
+                kills.add(launch_id=launch_id, max_grace_seconds=grace_ms and grace_ms / 1000)
             case effects.TellExecutor(executor, data):
                 draft = self._agents.draft(executor.agent_id, len(data))
                 draft.executor_messages.add(launch_id=executor.id, data=data)

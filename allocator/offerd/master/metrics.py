@@ -150,7 +150,7 @@ def _promises(state: State) -> Iterator[Metric]:
             ((role.name, kind, name), amount)
             for role in roles
             for kind, amounts in (
-                ("used", role.used),
+                ("used", role.held),
                 ("guarantee", role.policy.guarantee),
                 ("limit", role.policy.limit),
             )

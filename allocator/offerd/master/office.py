@@ -120,7 +120,7 @@ class Office:
                 known = registry.principals.get(own.id)
                 if known is None or known.token_hash != own.token_hash:
                     registry.put(replace(known, token_hash=own.token_hash) if known else own)
-                    registry.log(now_ms(), "", member.address, "admit master", own.id, "")
+                    registry.log(now_ms(), "", member.address, "admit_master", own.id, "")
 
     def _retire_other_masters(self, shell: Shell) -> None:
         """State from etcd has every master's tokens, and this one's under another name too."""
@@ -132,7 +132,7 @@ class Office:
                 if heir:
                     registry.put(replace(heir, unix_user=other.unix_user))
                 registry.remove(other)
-                registry.log(now_ms(), "", self.member.address, "remove principal", other.id, "")
+                registry.log(now_ms(), "", self.member.address, "remove_principal", other.id, "")
 
     def _note(self, trouble: str, bug: Exception | None = None) -> None:
         if trouble != self.trouble:

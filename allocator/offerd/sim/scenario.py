@@ -8,7 +8,7 @@ from pydantic import BeforeValidator, Field, model_validator
 
 from offerd.core.books.records import AgentInfo
 from offerd.core.events import LoadReported
-from offerd.core.fields import Duration, Model, ResourceText
+from offerd.core.fields import Duration, Model, ResourceText, Size
 from offerd.core.gate.load import Contention, Summary
 from offerd.core.names import check_name
 from offerd.core.policy.roles import Roles, check_roles
@@ -16,7 +16,6 @@ from offerd.core.resources import (
     MILLI,
     Resources,
     parse_attributes,
-    parse_scalar,
 )
 from offerd.core.settings import Settings
 from offerd.errors import Invalid
@@ -30,16 +29,11 @@ MAX_RUNNING = 1_000_000
 MAX_LAUNCHES = 10_000_000
 
 
-def _mib(value: object) -> object:
-    return parse_scalar("mem", value) / MILLI if isinstance(value, str) else value
-
-
 def _attributes(value: object) -> object:
     return parse_attributes(value) if isinstance(value, str) else value
 
 
 Amount = Annotated[float, Field(ge=0, lt=1e12)]
-Size = Annotated[Amount, BeforeValidator(_mib)]
 
 
 class CpuLoad(Model):

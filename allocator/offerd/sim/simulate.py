@@ -30,7 +30,7 @@ class FrameworkOutcome:
 class AgentOutcome:
     tasks: int
     finished: int
-    booked: dict[str, float]
+    allocated: dict[str, float]
 
 
 @dataclass(frozen=True, slots=True)

@@ -59,9 +59,10 @@ class HostCalls(Caller):
 
     def usage(self, since: Span = "30d") -> views.UsageReport:
         """Add up resource-hours by role and user. Memory is in MiB-hours."""
-        request = pb.GetUsageRequest(since_seconds=_seconds(since) or 0)
-        reply = self._ask(lambda stub, **how: stub.GetUsage(request, **how))
-        return views.UsageReport(reply.since_at, tuple(map(views.UsageRow.decode, reply.rows)))
+        request = pb.ListUsageRequest(since_seconds=_seconds(since) or 0)
+        pages = self._ask(lambda stub, **how: list(stub.ListUsage(request, **how)))
+        rows = (views.UsageRow.decode(row) for page in pages for row in page.rows)
+        return views.UsageReport(pages[0].since_at, tuple(rows))
 
     def snapshot(self) -> str:
         """The cluster as the text of a scenario."""

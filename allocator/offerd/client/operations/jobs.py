@@ -64,7 +64,7 @@ class JobCalls(FileCalls):
         with utf8():
             request = pb.ScaleRequest(id=id, replicas=check_replicas(replicas))
         reply = self._ask(lambda stub, **how: stub.Scale(request, **how))
-        return views.Scaled(reply.id, replicas, reply.replicas_before)
+        return views.Scaled(reply.job_id, replicas, reply.replicas_before)
 
     def rerun(self, id: str) -> views.Requeued:
         """Run again, with fresh retries, a task or all those of a job that did not succeed."""

@@ -16,8 +16,8 @@ class UserCalls(Caller):
     def users(self) -> list[views.UserInfo]:
         """List everyone who has a token: users, operators and agents."""
         request = access.ListPrincipalsRequest()
-        reply = self._ask(lambda stub, **how: stub.ListPrincipals(request, **how))
-        return list(map(views.UserInfo.decode, reply.principals))
+        pages = self._ask(lambda stub, **how: list(stub.ListPrincipals(request, **how)))
+        return [views.UserInfo.decode(each) for page in pages for each in page.principals]
 
     def add_user(
         self, name: str, *, roles: Texts = (), kind: str = "user", unix_user: str = ""
@@ -50,8 +50,8 @@ class UserCalls(Caller):
 
     def audit(self, limit: int = 0) -> list[views.AuditEntry]:
         """List the latest changes of policy, the oldest first. With no limit, all that are kept."""
-        request = access.ReadAuditRequest(limit=min(max(limit, 0), 2**32 - 1))
-        pages = self._ask(lambda stub, **how: list(stub.ReadAudit(request, **how)))
+        request = access.ListAuditRequest(limit=min(max(limit, 0), 2**32 - 1))
+        pages = self._ask(lambda stub, **how: list(stub.ListAudit(request, **how)))
         return [views.AuditEntry.decode(entry) for page in pages for entry in page.entries]
 
     def _grant(self, principal: access.Principal, token: str) -> views.Grant:

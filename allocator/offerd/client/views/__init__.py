@@ -16,6 +16,7 @@ from offerd.client.views.explanation import (
     Explanation,
     Placement,
     Rejection,
+    RejectionDetail,
     RulesInfo,
     Standing,
 )
@@ -56,6 +57,7 @@ __all__ = [
     "PoolInfo",
     "Progress",
     "Rejection",
+    "RejectionDetail",
     "Relation",
     "RelationList",
     "RemovedUser",

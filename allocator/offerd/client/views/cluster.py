@@ -101,12 +101,12 @@ class PoolInfo:
     name: str
     resource: str  # What tasks ask for.
     size: float
-    used: float  # By tasks and offers.
+    held: float  # By tasks and offers.
     agents: int
 
     @staticmethod
     def decode(message: pb.Pool) -> PoolInfo:
-        return PoolInfo(message.name, message.resource, message.size, message.used, message.agents)
+        return PoolInfo(message.name, message.resource, message.size, message.held, message.agents)
 
 
 @dataclass(frozen=True, slots=True)

@@ -19,13 +19,27 @@ class Placement:
 
 
 @dataclass(frozen=True, slots=True)
-class Rejection:
-    """Agents that one predicate rejects with one message."""
+class RejectionDetail:
+    """Agents that are rejected with the same message."""
 
-    predicate: str
     message: str
     agents: int
     examples: tuple[str, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Rejection:
+    """The agents that one predicate rejects."""
+
+    predicate: str
+    agents: int
+    details: tuple[RejectionDetail, ...]  # The commonest few, in that order.
+    estimated: bool  # The details' counts are scaled up from a sample.
+
+    @staticmethod
+    def decode(message: pb.Rejection) -> Rejection:
+        details = (RejectionDetail(d.message, d.agents, tuple(d.examples)) for d in message.details)
+        return Rejection(message.predicate, message.agents, tuple(details), message.estimated)
 
 
 @dataclass(frozen=True, slots=True)
@@ -113,11 +127,7 @@ class Explanation:
             pending=message.pending,
             agents=message.agents,
             placements=tuple(Placement(p.agent, p.fits, p.score) for p in message.placements),
-            rejections=tuple(
-                Rejection(group.predicate, detail.message, detail.agents, tuple(detail.examples))
-                for group in message.rejections
-                for detail in group.details
-            ),
+            rejections=tuple(map(Rejection.decode, message.rejections)),
             bounds=tuple(Bound(b.name, b.fits, b.message, b.advice) for b in message.bounds),
             fits_by_pool=dict(sorted(message.fits_by_pool.items())),
             standing=Standing.decode(message.standing) if message.HasField("standing") else None,

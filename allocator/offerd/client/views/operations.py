@@ -15,10 +15,10 @@ class Verdict:
 
     agent: str
     removable: bool
-    unneeded_since: float | None
+    unneeded_since_at: float | None
     moves: Mapping[str, str]  # The agent where each of its firm tasks would land, by task.
     revocable_tasks: int  # These would wait for lent room.
-    cause: str  # Why it stays.
+    reason: str  # Why it stays.
     message: str
 
     @staticmethod
@@ -26,10 +26,10 @@ class Verdict:
         return Verdict(
             agent=message.agent,
             removable=message.removable,
-            unneeded_since=optional(message, "unneeded_since"),
+            unneeded_since_at=optional(message, "unneeded_since_at"),
             moves=dict(sorted(message.moves.items())),
             revocable_tasks=message.revocable_tasks,
-            cause=message.cause,
+            reason=message.reason,
             message=message.message,
         )
 

@@ -36,7 +36,7 @@ class RoleInfo:
     name: str
     weight: float
     dominant_share: float
-    used: Amounts  # By tasks and offers.
+    held: Amounts  # By tasks and offers.
     guarantee: Amounts
     limit: Amounts
     reserved: Amounts
@@ -54,7 +54,7 @@ class RoleInfo:
             name=message.name,
             weight=policy.weight,
             dominant_share=message.dominant_share,
-            used=tidy(message.used),
+            held=tidy(message.held),
             guarantee=tidy(policy.guarantee),
             limit=tidy(policy.limit),
             reserved=tidy(message.reserved),

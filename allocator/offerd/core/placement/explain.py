@@ -16,7 +16,6 @@ from offerd.core.placement.placer import try_placing
 from offerd.core.placement.predicates import capacity, count_fits, rejections
 from offerd.core.placement.predicates.base import Predicate
 from offerd.core.placement.query import Query
-from offerd.core.placement.sampling import MOST_ASKED
 from offerd.core.placement.scores import Ranking
 from offerd.core.placement.standing import Standing, holds_ahead, standing
 from offerd.core.state import State
@@ -26,6 +25,7 @@ _PLACEMENTS = 5
 _MESSAGES = 3
 _EXAMPLES = 3
 _MOST_TRIED = 2048
+_MOST_ASKED = 500  # Of the agents that one predicate rejects.
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,6 +47,7 @@ class Rejection:
     predicate: str
     agents: int
     details: list[Detail]
+    estimated: bool  # The details' counts are scaled up from a sample.
 
 
 @dataclass(slots=True)
@@ -157,7 +158,7 @@ def _best_placements(query: Query, counts: Counts) -> list[Placement]:
 
 def _group(query: Query, predicate: Predicate, agents: list[Agent]) -> Rejection:
     """Of very many agents, a sample is asked why, and stands for the rest."""
-    sample = Random(0).sample(agents, MOST_ASKED) if len(agents) > MOST_ASKED else agents
+    sample = Random(0).sample(agents, _MOST_ASKED) if len(agents) > _MOST_ASKED else agents
     names = defaultdict(list)
     for agent in sample:
         names[predicate.why(query, agent)].append(agent.info.name)
@@ -168,4 +169,4 @@ def _group(query: Query, predicate: Predicate, agents: list[Agent]) -> Rejection
         Detail(each, 1 + (len(names[each]) - 1) * others // asked, names[each][:_EXAMPLES])
         for each in commonest
     ]
-    return Rejection(predicate.name, len(agents), details)
+    return Rejection(predicate.name, len(agents), details, len(sample) < len(agents))

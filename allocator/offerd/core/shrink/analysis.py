@@ -74,7 +74,7 @@ class Analysis:
 
     def _objection(self, agent: Agent) -> Objection | None:
         if agent.drain or not agent.connected:
-            return "out of service", f"it is {self._shadow.originals[agent].state}"
+            return "out_of_service", f"it is {self._shadow.originals[agent].state}"
         if (booked := _utilization(agent)) > self._settings.utilization:
             return "busy", f"it is {booked:.0%} booked, over {self._settings.utilization:.0%}"
         if agent in self._shadow.on_offer:
@@ -99,7 +99,7 @@ class Analysis:
             free = np.maximum(table.free.of(name) - table.withheld.of(name), 0)[others].sum().item()
             if (booked := total - agent.free.counts.get(name, 0)) > free:
                 need, has = describe(name, booked), describe(name, free)
-                return "no room", f"its tasks need {need}, and the other agents have {has} free"
+                return "no_room", f"its tasks need {need}, and the other agents have {has} free"
             claimed = state.quota.claimed[name]
             if (
                 claimed
@@ -130,7 +130,7 @@ class Analysis:
         shadow.vacate(agent)
         for task in sorted(agent.tasks.values(), key=lambda each: -_part(each, has)):
             if not (picked := shadow.place(task)):
-                self._keep(agent, ("no room", self._why_nowhere(task)))
+                self._keep(agent, ("no_room", self._why_nowhere(task)))
                 shadow.undo(agent, picks)
                 return
             picks[task] = picked

@@ -10,7 +10,7 @@ _ANYONE, _USERS = frozenset(Kind), frozenset({Kind.USER, Kind.OPERATOR})
 _FOR_USERS = (
     *("SubmitJob", "PutBundle", "Scale", "Rerun", "Kill", "ReadLogs", "Fetch"),  # Their own work.
     *("Watch", "Explain", "ListTasks", "ListJobs", "ListAgents", "ListFrameworks", "ListRelations"),
-    *("ListRoles", "ListPools", "GetUsage", "ScaleDown"),
+    *("ListRoles", "ListPools", "ListUsage", "ScaleDown"),
 )
 _AGENTS = frozenset({Kind.AGENT, Kind.OPERATOR})
 # A method that is not named here is for operators alone.

@@ -13,7 +13,6 @@ from google.protobuf.message import Message
 from offerd.core.books.parties import Agent, Framework, Seat
 from offerd.core.books.records import Job, Task
 from offerd.core.gate.load import GATED
-from offerd.core.placement.sampling import hedge
 from offerd.core.resources import MILLI
 from offerd.core.state import State
 from offerd.core.status import LIVE, TaskState
@@ -144,8 +143,6 @@ def _why_waiting(state: State, found: Subject) -> Panel | None:
             return None
         name, since_ms = job.name, job.submitted_ms
     explained = _plain(explanation.explain_subject(state, found))
-    for rejection in explained["rejections"]:
-        rejection["hedge"] = hedge(rejection["agents"])
     return explained | {"id": id_of(found), "name": name, "since": since_ms / 1000}
 
 

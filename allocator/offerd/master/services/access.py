@@ -31,7 +31,7 @@ class AccessService(Service, access_pb2_grpc.AccessServiceServicer):
             wanted.unix_user,
         )
         call.shell.registry.add(principal)
-        call.audit("add principal", principal.id, _rights(principal))
+        call.audit("add_principal", principal.id, _rights(principal))
         return api.AddPrincipalResponse(token=token)
 
     @rpc
@@ -46,7 +46,7 @@ class AccessService(Service, access_pb2_grpc.AccessServiceServicer):
             principal = replace(principal, unix_user=request.unix_user)
         principal = replace(principal, roles=tuple(request.roles) or principal.roles)
         call.shell.registry.put(principal)
-        call.audit("set principal", principal.id, _rights(principal) + ", new token" * bool(token))
+        call.audit("set_principal", principal.id, _rights(principal) + ", new token" * bool(token))
         return api.SetPrincipalResponse(principal=_describe(principal), token=token)
 
     @rpc
@@ -56,7 +56,7 @@ class AccessService(Service, access_pb2_grpc.AccessServiceServicer):
         principal, state = call.shell.registry.named(request.name), call.shell.state
         _check_not_in_use(call, principal)
         call.shell.registry.remove(principal)
-        call.audit("remove principal", principal.id)
+        call.audit("remove_principal", principal.id)
         infos = [framework.info for framework in state.frameworks.values()]
         return api.RemovePrincipalResponse(
             open_jobs=state.open_jobs[principal.id],
@@ -64,12 +64,13 @@ class AccessService(Service, access_pb2_grpc.AccessServiceServicer):
         )
 
     @rpc
-    async def ListPrincipals(self, _: object, call: Call) -> api.ListPrincipalsResponse:
+    async def ListPrincipals(self, _: object, call: Call) -> None:
         principals = sorted(call.shell.registry.principals.values(), key=lambda each: each.id)
-        return api.ListPrincipalsResponse(principals=map(_describe, principals))
+        for page in pages(map(_describe, principals)):
+            await call.write(api.ListPrincipalsResponse(principals=page))
 
     @rpc
-    async def ReadAudit(self, request: api.ReadAuditRequest, call: Call) -> None:
+    async def ListAudit(self, request: api.ListAuditRequest, call: Call) -> None:
         entries = (
             api.AuditEntry(
                 at=each.at_ms / 1000,
@@ -82,7 +83,7 @@ class AccessService(Service, access_pb2_grpc.AccessServiceServicer):
             for each in list(call.shell.registry.audit)[-request.limit :]
         )
         for page in pages(entries):
-            await call.write(api.ReadAuditResponse(entries=page))
+            await call.write(api.ListAuditResponse(entries=page))
 
 
 def _check_new_name(name: str) -> None:

@@ -42,7 +42,7 @@ class HostCalls:
         agent = find_agent(call.shell.state, request.agent)
         lost = len(agent.tasks)
         call.shell.apply(events.AgentRemoved(agent.info.id, "an operator removed it"))
-        call.audit("remove agent", agent.info.name, f"{lost} tasks lost")
+        call.audit("remove_agent", agent.info.name, f"{lost} tasks lost")
         return api.RemoveAgentResponse(lost_tasks=lost)
 
     @rpc

@@ -5,9 +5,7 @@ import asyncio
 from offerd.core import events
 from offerd.core.durations import parse_duration
 from offerd.master.access.rules import permitted_role, user_name
-from offerd.master.lookup import (
-    find,
-)
+from offerd.master.lookup import find
 from offerd.master.services.following import FollowingCalls
 from offerd.master.services.guard import Call, Service, rpc
 from offerd.master.services.hosts import HostCalls
@@ -39,12 +37,11 @@ class OperatorService(
         )
 
     @rpc
-    async def ListFrameworks(self, _: object, call: Call) -> api.ListFrameworksResponse:
+    async def ListFrameworks(self, _: object, call: Call) -> None:
         state = call.shell.state
         seats = state.sorter.order(inactive_too=True)
-        return api.ListFrameworksResponse(
-            frameworks=[parties.describe_seat(state, seat) for seat in seats]
-        )
+        for page in pages([parties.describe_seat(state, seat) for seat in seats]):
+            await call.write(api.ListFrameworksResponse(frameworks=page))
 
     @rpc
     async def ListRelations(self, request: api.ListRelationsRequest, call: Call) -> None:
@@ -64,27 +61,29 @@ class OperatorService(
         return explanation.explain_hypothetical(state, request)
 
     @rpc
-    async def ListRoles(self, _: object, call: Call) -> api.ListRolesResponse:
+    async def ListRoles(self, _: object, call: Call) -> None:
         given = (role for each in call.shell.registry.principals.values() for role in each.roles)
-        return api.ListRolesResponse(roles=roles.list_roles(call.shell.state, given))
+        for page in pages(roles.list_roles(call.shell.state, given)):
+            await call.write(api.ListRolesResponse(roles=page))
 
     @rpc
     async def SetRole(self, request: api.SetRoleRequest, call: Call) -> api.SetRoleResponse:
         shell = call.shell
         role = roles.changed_settings(shell.state, request)
         shell.apply(events.RoleSet(role))
-        call.audit("set role", role.name, role.model_dump_json(exclude_defaults=True))
+        call.audit("set_role", role.name, role.model_dump_json(exclude_defaults=True))
         return api.SetRoleResponse(
             role=roles.describe_roles(shell.state, [role.name])[0],
             warnings=roles.warnings(shell.state, role),
         )
 
     @rpc
-    async def ListPools(self, _: object, call: Call) -> api.ListPoolsResponse:
-        return api.ListPoolsResponse(pools=parties.describe_pools(call.shell.state))
+    async def ListPools(self, _: object, call: Call) -> None:
+        for page in pages(parties.describe_pools(call.shell.state)):
+            await call.write(api.ListPoolsResponse(pools=page))
 
     @rpc
-    async def GetUsage(self, request: api.GetUsageRequest, call: Call) -> api.GetUsageResponse:
+    async def ListUsage(self, request: api.ListUsageRequest, call: Call) -> None:
         shell = call.shell
         await shell.catch_up()
         since_ms = shell.state.now_ms - parse_duration(request.since_seconds)
@@ -100,7 +99,8 @@ class OperatorService(
             )
             for a in sums
         )
-        return api.GetUsageResponse(rows=rows, since_at=since_ms / 1000)
+        for page in pages(rows):
+            await call.write(api.ListUsageResponse(rows=page, since_at=since_ms / 1000))
 
     @rpc
     async def Snapshot(self, _: object, call: Call) -> None:

@@ -76,7 +76,7 @@ class SubmissionCalls:
         check_owner(call.principal, job.principal, job.id)
         before = job.service.replicas if job.service else 0
         call.shell.apply(events.JobScaled(job.id, request.replicas))
-        return api.ScaleResponse(id=job.id, replicas_before=before)
+        return api.ScaleResponse(job_id=job.id, replicas_before=before)
 
     @rpc
     async def Rerun(self, request: api.RerunRequest, call: Call) -> api.RerunResponse:

@@ -55,7 +55,7 @@ async def restore(store: Store, values: Mapping[str, bytes], where: str, overwri
     await store.lead()
     old = await store.load()
     if old and not overwrite:
-        raise Conflict(f"{where} holds a cluster already; pass --replace to discard it")
+        raise Conflict(f"{where} holds a cluster already; pass --overwrite to discard it")
     header = codec.header_of(values)
     # Agents refuse a lower epoch than they have served, and the backup may be many terms old.
     epoch = max(header.epoch, codec.header_of(old).epoch, int(time.time()))

@@ -79,7 +79,7 @@ def describe_pools(state: State) -> list[operator_pb2.Pool]:
             name=pool.name,
             resource=pool.resource,
             size=pool.size / MILLI,
-            used=pool.used / MILLI,
+            held=pool.used / MILLI,
             agents=int((table.pool_index.of(pool.resource) == pool.index).sum()),
         )
         for pool in table.pools.all

@@ -34,7 +34,7 @@ def describe_roles(state: State, names: Iterable[str]) -> list[Role]:
             name=name,
             policy=_encode_policy(state, name),
             dominant_share=state.sorter.dominant_share(node) if node else 0,
-            used=amounts(node.held if node else {}),
+            held=amounts(node.held if node else {}),
             reserved=amounts(reserved.get(name, {})),
             borrowed=amounts(loans.held if loans else {}),
             frameworks=len(own.children) if own else 0,

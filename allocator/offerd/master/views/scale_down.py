@@ -22,18 +22,18 @@ def verdicts(state: State, unneeded_ms: int) -> Iterator[Verdict]:
 
     def describe(agent: Agent) -> Verdict:
         if agent in staying:
-            cause, message = staying[agent]
-            return Verdict(agent=agent.info.name, cause=cause, message=message)
+            reason, message = staying[agent]
+            return Verdict(agent=agent.info.name, reason=reason, message=message)
         row = Verdict(
             agent=agent.info.name,
             removable=agent in ready,
-            unneeded_since=since_ms.get(agent, now_ms) / 1000,
+            unneeded_since_at=since_ms.get(agent, now_ms) / 1000,
             moves={id_of(task): target.info.name for task, target in moves[agent].items()},
             revocable_tasks=len(agent.loans),
         )
         if not row.removable:
             so_far = format_duration((now_ms - since_ms.get(agent, now_ms)) // 1000 * 1000)
-            row.cause = "too soon"
+            row.reason = "too_soon"
             row.message = f"it has been unneeded for {so_far} of {format_duration(unneeded_ms)}"
         return row
 

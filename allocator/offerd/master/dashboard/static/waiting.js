@@ -15,8 +15,8 @@ export const waiting = (limit = 0) => panel(
 
 export function explanation(row, brief) {
   const reasons = [
-    row.rejections.flatMap(({ details, hedge }) => details.map(({ agents, message, examples }) =>
-      h("li", { title: examples.join(", ") }, h("b", hedge + plural(agents, "agent")), message))),
+    row.rejections.flatMap(({ details, estimated }) => details.map(({ agents, message, examples }) =>
+      h("li", { title: examples.join(", ") }, h("b", (estimated ? "~" : "") + plural(agents, "agent")), message))),
     row.bounds.map(({ name, message }) => h("li", h("b", name), message)),
   ];
   return h("article.card.why",
