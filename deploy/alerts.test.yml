@@ -21,31 +21,31 @@ tests:
   - name: a framework starves only if it waits and is short of its entitlement
     interval: 1m
     input_series:
-      - {series: 'offerd_framework_longest_wait_seconds{framework="thin",framework_id="1"}', values: 0+60x30}
-      - {series: 'offerd_framework_dominant_share{framework="thin",framework_id="1"}', values: 0.1x30}
-      - {series: 'offerd_framework_entitlement{framework="thin",framework_id="1"}', values: 0.3x30}
-      - {series: 'offerd_framework_longest_wait_seconds{framework="greedy",framework_id="2"}', values: 0+60x30}
-      - {series: 'offerd_framework_dominant_share{framework="greedy",framework_id="2"}', values: 0.8x30}
-      - {series: 'offerd_framework_entitlement{framework="greedy",framework_id="2"}', values: 0.3x30}
-      - {series: 'offerd_framework_longest_wait_seconds{framework="modest",framework_id="3"}', values: 0x30}
-      - {series: 'offerd_framework_dominant_share{framework="modest",framework_id="3"}', values: 0.1x30}
-      - {series: 'offerd_framework_entitlement{framework="modest",framework_id="3"}', values: 0.3x30}
+      - {series: 'offerd_framework_longest_wait_seconds{framework="thin",role="lab"}', values: 0+60x30}
+      - {series: 'offerd_framework_dominant_share{framework="thin",role="lab"}', values: 0.1x30}
+      - {series: 'offerd_framework_entitlement{framework="thin",role="lab"}', values: 0.3x30}
+      - {series: 'offerd_framework_longest_wait_seconds{framework="greedy",role="lab"}', values: 0+60x30}
+      - {series: 'offerd_framework_dominant_share{framework="greedy",role="lab"}', values: 0.8x30}
+      - {series: 'offerd_framework_entitlement{framework="greedy",role="lab"}', values: 0.3x30}
+      - {series: 'offerd_framework_longest_wait_seconds{framework="modest",role="lab"}', values: 0x30}
+      - {series: 'offerd_framework_dominant_share{framework="modest",role="lab"}', values: 0.1x30}
+      - {series: 'offerd_framework_entitlement{framework="modest",role="lab"}', values: 0.3x30}
     alert_rule_test:
       - {alertname: OfferdFrameworkStarved, eval_time: 18m}
       - alertname: OfferdFrameworkStarved
         eval_time: 22m
         exp_alerts:
-          - exp_labels: {severity: warning, framework: thin, framework_id: "1"}
+          - exp_labels: {severity: warning, framework: thin, role: lab}
             exp_annotations:
               summary: >-
                 thin holds under half of its entitlement, and has a request that gets no offer.
-                Try `offerd explain 1`.
+                Find its id with `offerd frameworks`, and try `offerd explain ID`.
 
   - name: agents are stale or unreachable for more than a moment
     interval: 1m
     input_series:
-      - {series: 'offerd_connected_agents{load="fresh"}', values: 40x15}
-      - {series: 'offerd_connected_agents{load="stale"}', values: 0 1 1 0 3x11}
+      - {series: 'offerd_connected_agents{load_state="fresh"}', values: 40x15}
+      - {series: 'offerd_connected_agents{load_state="stale"}', values: 0 1 1 0 3x11}
       - {series: 'offerd_agents{state="active"}', values: 43x15}
       - {series: 'offerd_agents{state="unreachable"}', values: 0 1 1 0 2x11}
     alert_rule_test:
@@ -54,7 +54,7 @@ tests:
       - alertname: OfferdAgentsStale
         eval_time: 10m
         exp_alerts:
-          - exp_labels: {severity: warning, load: stale}
+          - exp_labels: {severity: warning, load_state: stale}
             exp_annotations: {summary: "Connected agents that have stopped reporting their load: 3."}
       - alertname: OfferdAgentsUnreachable
         eval_time: 10m

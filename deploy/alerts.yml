@@ -18,10 +18,10 @@ groups:
         annotations:
           summary: >-
             {{ $labels.framework }} holds under half of its entitlement, and has a request that gets
-            no offer. Try `offerd explain {{ $labels.framework_id }}`.
+            no offer. Find its id with `offerd frameworks`, and try `offerd explain ID`.
 
       - alert: OfferdAgentsStale
-        expr: offerd_connected_agents{load="stale"} > 0
+        expr: offerd_connected_agents{load_state="stale"} > 0
         for: 5m
         labels: {severity: warning}
         annotations:

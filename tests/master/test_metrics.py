@@ -11,7 +11,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from offerd import Client
 from tests.live import program, wait_until
-from tests.master.emulated import EmulatedAgent
+from tests.master.emulated import EmulatedAgent, emulated_framework
 
 AWKWARD_NAME = 'rack "7" \\ {a}'
 
@@ -41,10 +41,11 @@ def busy(running_cluster):
 
 def test_the_figures_follow_the_books(busy):
     figures = scrape(busy)
-    assert figures["offerd_resources", "cpus", "total"] == 4
-    assert figures["offerd_resources", "allocated", "mem"] == 256
-    assert figures["offerd_resources", "cpus", "offered"] == 0
-    assert figures["offerd_resources", "mem", "used"] > 0
+    assert figures[("offerd_cluster_total_cpus",)] == 4
+    assert figures["offerd_cluster_allocated_bytes", "mem"] == 256 * 2**20
+    assert figures["offerd_cluster_total_units", "ports"] > 0
+    assert figures[("offerd_cluster_offered_cpus",)] == 0
+    assert figures["offerd_cluster_used_bytes", "mem"] > 0
     assert figures["offerd_tasks", "pending"] == 1
     assert figures["offerd_tasks_ended_total", "finished"] == 1
     assert figures["offerd_offers_total", "accepted"] == 2
@@ -84,7 +85,7 @@ def test_a_real_prometheus_scrapes_the_master(busy, tmp_path):
         address = f"127.0.0.1:{free.getsockname()[1]}"
     flags = ["--config.file=prometheus.yml", f"--web.listen-address={address}"]
     flags.append("--storage.tsdb.path=data")
-    query = urlencode({"query": 'offerd_resources{kind="allocated",resource="cpus"}'})
+    query = urlencode({"query": "offerd_cluster_allocated_cpus"})
 
     def answer():
         with suppress(URLError, ConnectionError):
@@ -105,14 +106,27 @@ def test_roles_and_pools_have_their_figures(cluster):
         agent.next_launches()
         figures = scrape(cluster)
     assert figures["offerd_role_dominant_share", "eng"] == 0.75
-    assert figures["offerd_role_resources", "cpus", "eng/ml", "used"] == 2
+    assert figures["offerd_role_held_cpus", "eng/ml"] == 2
     by_kind = {
-        kind: figures["offerd_role_resources", "cpus", "eng", kind]
-        for kind in ("guarantee", "limit", "used")
+        kind: figures[f"offerd_role_{kind}_cpus", "eng"] for kind in ("guarantee", "limit", "held")
     }
-    assert by_kind == {"guarantee": 1, "limit": 2, "used": 2}
-    assert figures["offerd_pool_resources", "licences", "total"] == 4
-    assert figures["offerd_pool_resources", "licences", "used"] == 3
+    assert by_kind == {"guarantee": 1, "limit": 2, "held": 2}
+    assert figures["offerd_pool_size_units", "licences"] == 4
+    assert figures["offerd_pool_held_units", "licences"] == 3
+
+
+def test_frameworks_of_one_name_share_one_series_whatever_their_ids(busy):
+    def weights():
+        lines = fetch(f"{busy.connection.http}/metrics").splitlines()
+        return [
+            line for line in lines if line.startswith('offerd_framework_weight{framework="twin')
+        ]
+
+    with (
+        emulated_framework(busy.connection, name="twin", weight=2, declares_requests=True),
+        emulated_framework(busy.connection, name="twin", weight=3, declares_requests=True),
+    ):
+        wait_until(lambda: weights() == ['offerd_framework_weight{framework="twin",role="*"} 5.0'])
 
 
 def test_per_agent_series_stop_past_their_limit(cluster):

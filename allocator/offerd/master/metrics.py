@@ -1,7 +1,8 @@
 """Prometheus metrics. Most are read off the books at each scrape, and cost nothing in between."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from operator import attrgetter
 
 from prometheus_client import CollectorRegistry, Histogram, ProcessCollector
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
@@ -12,14 +13,17 @@ from offerd.core.gate.load import GATED
 from offerd.core.handlers.offers import Outcome
 from offerd.core.placement.predicates import PREDICATE_NAMES
 from offerd.core.resources import MILLI
+from offerd.core.resources.amounts import SIZED
 from offerd.core.state import State
 from offerd.core.status import LIVE, TaskState
 from offerd.master.config import MetricsSettings
 from offerd.master.dashboard.shares import entitlements
+from offerd.master.views.parties import describe_pools
 from offerd.master.views.roles import list_roles
 from offerd.master.views.scale_down import removable
 
 _SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10)
+_MIB = 2**20
 
 Samples = Iterable[tuple[Iterable[str], float]]
 
@@ -60,42 +64,47 @@ class Metrics(Collector):
 
 
 def _frameworks(state: State) -> Iterator[Metric]:
-    seats = {
-        (framework.info.name, framework.info.id, seat.role): seat
-        for framework in state.frameworks.values()
-        for seat in framework.seats.values()
-    }
-    labels = ["framework", "framework_id", "role"]
-    yield _gauge(
-        "framework_dominant_share",
+    """Each registration has a new id, so a series goes by name, and namesakes share one."""
+    namesakes: defaultdict[tuple[str, str], list[Seat]] = defaultdict(list)
+    for framework in state.frameworks.values():
+        for seat in framework.seats.values():
+            namesakes[framework.info.name, seat.role].append(seat)
+
+    def gauge(
+        name: str,
+        description: str,
+        figure: Callable[[Seat], float],
+        join: Callable[[Iterable[float]], float] = sum,
+    ) -> Metric:
+        samples = ((key, join(map(figure, seats))) for key, seats in namesakes.items())
+        return _gauge(f"framework_{name}", description, ["framework", "role"], samples)
+
+    yield gauge(
+        "dominant_share",
         "A framework's largest part of any one resource, offers included, before weighting.",
-        labels,
-        ((key, state.sorter.dominant_share(seat.node)) for key, seat in seats.items()),
+        lambda seat: state.sorter.dominant_share(seat.node),
     )
-    yield _gauge(
-        "framework_weight",
+    yield gauge(
+        "weight",
         "A framework's weight among those of its role.",
-        labels,
-        ((key, seat.node.weight_milli / MILLI) for key, seat in seats.items()),
+        lambda seat: seat.node.weight_milli / MILLI,
     )
-    yield _gauge(
-        "framework_pending_tasks",
+    yield gauge(
+        "pending_tasks",
         "Tasks that a framework has declared and not launched.",
-        labels,
-        ((key, seat.pending) for key, seat in seats.items()),
+        lambda seat: seat.pending,
     )
     entitled = dict(entitlements(state.sorter.root))
-    yield _gauge(
-        "framework_entitlement",
+    yield gauge(
+        "entitlement",
         "The part of the cluster that weights give a framework, among all who have or want work.",
-        labels,
-        ((key, entitled.get(seat.node, 0)) for key, seat in seats.items()),
+        lambda seat: entitled.get(seat.node, 0),
     )
-    yield _gauge(
-        "framework_longest_wait_seconds",
+    yield gauge(
+        "longest_wait_seconds",
         "The longest that one of a connected framework's firm requests has gone without an offer.",
-        labels,
-        ((key, _longest_wait_ms(state, seat) / 1000) for key, seat in seats.items()),
+        lambda seat: _longest_wait_ms(state, seat) / 1000,
+        join=max,
     )
 
 
@@ -115,23 +124,23 @@ def _resources(state: State) -> Iterator[Metric]:
         for name, measurement in agent.load.items():
             if measurement.fresh and (summary := measurement.summary):
                 used[name] = used.get(name, 0) + summary.mean + sum(summary.by_loan.values())
-    kinds: dict[str, Mapping[str, float]] = {
-        "total": total,
-        "offered": {name: round(unused[name] - free[name], 3) for name in total},
-        "allocated": {name: round(total[name] - unused[name], 3) for name in total},
-        "used": used,
-        "lent": {name: table.lent.of(name).sum() / MILLI for name in total},
-        "lendable": {
-            name: state.lender.all_lendable(name).clip(0)[table.in_service].sum() / MILLI
-            for name in total
-        },
+    offered = {name: round(unused[name] - free[name], 3) for name in total}
+    allocated = {name: round(total[name] - unused[name], 3) for name in total}
+    lent = {name: table.lent.of(name).sum() / MILLI for name in total}
+    lendable = {
+        name: state.lender.all_lendable(name).clip(0)[table.in_service].sum() / MILLI
+        for name in total
     }
-    yield _gauge(
-        "resources",
-        "The cluster's resources (mem and disk in MiB). Used is the measured load of the hosts.",
-        ["kind", "resource"],
-        (((kind, name), value) for kind, each in kinds.items() for name, value in each.items()),
-    )
+    for name, description, amounts in (
+        ("total", "What the agents have", total),
+        ("offered", "What firm offers hold", offered),
+        ("allocated", "What firm tasks have booked", allocated),
+        ("lent", "What revocable tasks and offers hold", lent),
+        ("lendable", "How much more could be lent", lendable),
+    ):
+        yield from _by_unit(f"cluster_{name}", description, [], [((), amounts)])
+    in_cpus, in_bytes, _ = _by_unit("cluster_used", "The hosts' measured load", [], [((), used)])
+    yield from (in_cpus, in_bytes)  # Nothing else is measured.
 
 
 def _promises(state: State) -> Iterator[Metric]:
@@ -142,30 +151,22 @@ def _promises(state: State) -> Iterator[Metric]:
         ["role"],
         (([role.name], role.dominant_share) for role in roles),
     )
+    for name, description, amounts in (
+        ("held", "What tasks and offers hold in a role's subtree", attrgetter("held")),
+        ("guarantee", "What is kept free for a role's subtree", attrgetter("policy.guarantee")),
+        ("limit", "The most that a role's subtree may hold", attrgetter("policy.limit")),
+    ):
+        rows = (([role.name], amounts(role)) for role in roles)
+        yield from _by_unit(f"role_{name}", description, ["role"], rows)
+    pools = describe_pools(state)
     yield _gauge(
-        "role_resources",
-        "What a role's subtree holds, is guaranteed and is limited to (mem and disk in MiB).",
-        ["role", "kind", "resource"],
-        (
-            ((role.name, kind, name), amount)
-            for role in roles
-            for kind, amounts in (
-                ("used", role.held),
-                ("guarantee", role.policy.guarantee),
-                ("limit", role.policy.limit),
-            )
-            for name, amount in amounts.items()
-        ),
+        "pool_size_units", "A shared pool's size.", ["pool"], (([p.name], p.size) for p in pools)
     )
     yield _gauge(
-        "pool_resources",
-        "A shared pool's size, and what tasks and offers hold of it.",
-        ["pool", "kind"],
-        (
-            ((pool.name, kind), milli / MILLI)
-            for pool in state.agents.pools.all
-            for kind, milli in (("total", pool.size), ("used", pool.used))
-        ),
+        "pool_held_units",
+        "What tasks and offers hold of a shared pool.",
+        ["pool"],
+        (([p.name], p.held) for p in pools),
     )
 
 
@@ -184,7 +185,7 @@ def _activity(state: State) -> Iterator[Metric]:
     yield _gauge(
         "connected_agents",
         "Connected agents, by the state of their load statistics.",
-        ["load"],
+        ["load_state"],
         (([each], reports[each]) for each in ("fresh", "stale", "unknown")),
     )
     counts = state.task_counts
@@ -211,7 +212,7 @@ def _load_state(agent: Agent) -> str:
 def _lending(state: State) -> Iterator[Metric]:
     lender = state.lender
     evictions = ((each, state.evictions[each]) for each in ("master", "agent"))
-    yield _counter("evictions", "Revocable tasks evicted, by who decided.", "by", evictions)
+    yield _counter("evictions", "Revocable tasks evicted, by who decided.", "decided_by", evictions)
     for name, description, seconds in (
         ("watched", "Time that agents held loans, and had statistics.", lender.watched_seconds),
         (
@@ -233,12 +234,13 @@ def _lending(state: State) -> Iterator[Metric]:
 
 def _scale_down(state: State) -> Iterator[Metric]:
     ready = removable(state, state.settings.scale_down.unneeded_for_ms)
-    counts = {"unneeded": len(state.unneeded.since_ms), "removable": len(ready)}
+    unneeded = len(state.unneeded.since_ms)
+    yield _gauge("unneeded_agents", "Agents that could all go together.", [], [((), unneeded)])
     yield _gauge(
-        "scale_down_agents",
-        "Agents that could all go together, and those of them for which that has held long enough.",
-        ["state"],
-        (([name], count) for name, count in counts.items()),
+        "removable_agents",
+        "Agents that have been unneeded for long enough.",
+        [],
+        [((), len(ready))],
     )
 
 
@@ -269,6 +271,30 @@ def _agents(state: State) -> Iterator[Metric]:
         "For how long the cluster could have done without an agent.",
         ["agent"],
         (([a.info.name], (state.now_ms - ms) / 1000) for a, ms in state.unneeded.since_ms.items()),
+    )
+
+
+def _by_unit(
+    name: str,
+    what: str,
+    labels: list[str],
+    rows: Iterable[tuple[Iterable[str], Mapping[str, float]]],
+) -> tuple[Metric, Metric, Metric]:
+    """A metric has one unit, so amounts make three: of CPUs, of bytes, and of the rest."""
+    cpus, sizes, counts = [], [], []
+    for values, amounts in rows:
+        for resource, amount in amounts.items():
+            if resource == "cpus":
+                cpus.append((values, amount))
+            elif resource in SIZED:
+                sizes.append(([*values, resource], round(amount * _MIB)))
+            else:
+                counts.append(([*values, resource], amount))
+    by_resource = [*labels, "resource"]
+    return (
+        _gauge(f"{name}_cpus", f"{what}, of CPUs.", labels, cpus),
+        _gauge(f"{name}_bytes", f"{what}, of mem and disk.", by_resource, sizes),
+        _gauge(f"{name}_units", f"{what}, of GPUs, ports and the rest.", by_resource, counts),
     )
 
 
