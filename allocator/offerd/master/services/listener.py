@@ -22,11 +22,18 @@ from offerd.v1 import access_pb2_grpc, agent_pb2_grpc, framework_pb2_grpc, opera
 SERVICES = tuple(
     f"offerd.v1.{each}Service" for each in ("Access", "Agent", "Framework", "Operator")
 )
+_PING_AFTER_MS, _PING_TIMEOUT_MS = 60_000, 20_000
 _OPTIONS = (
     ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
     ("grpc.so_reuseport", 0),  # Or two masters could share a port, unnoticed.
     ("grpc.http2.bdp_probe", 0),  # Its pings cost more than the small messages that they tune for.
     ("grpc.http2.min_ping_interval_without_data_ms", LEAST_PING_INTERVAL_MS),
+    # The operator's streams have no heartbeats, so only a ping finds a client that has vanished.
+    # It follows silence alone, so agents, which keep reporting, get none.
+    ("grpc.keepalive_time_ms", _PING_AFTER_MS),
+    ("grpc.keepalive_timeout_ms", _PING_TIMEOUT_MS),
+    ("grpc.http2.ping_timeout_ms", _PING_TIMEOUT_MS),
+    ("grpc.keepalive_permit_without_calls", 1),
     # After a restart, every agent connects at once.
     ("grpc.server.max_pending_requests", 100_000),
     ("grpc.server.max_pending_requests_hard_limit", 200_000),
