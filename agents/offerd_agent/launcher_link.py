@@ -1,27 +1,22 @@
 """The agent's end of its connection to the launcher."""
 
 import asyncio
+import json
 import logging
 import os
 import socket
 import subprocess
-import sys
-import tempfile
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
 from offerd.errors import OfferdError
 from offerd.version import VERSION
-from offerd_agent.launcher.protocol import PROTOCOL, SOCKET_NAME, Decoder, Message, encode
+from offerd_agent.launcher.contact import LOG_NAME, find_launcher, start_launcher
+from offerd_agent.launcher.protocol import PROTOCOL, Decoder, Message, encode
 
 log = logging.getLogger(__name__)
 
-# Without `site` the launcher is smaller, and can import nothing but the standard library and this.
-_BOOT = (
-    "import sys; sys.path.append(sys.argv[1]); "
-    "from offerd_agent.launcher.server import main; main(sys.argv[2])"
-)
 _ATTEMPTS = 5
 _RETRY_SECONDS = 0.1
 _FULL_DISK_SECONDS = 5
@@ -61,14 +56,14 @@ class LauncherLink:
         for _ in range(_ATTEMPTS):  # One that is found may be on its way out.
             await self._reap()
             try:
-                return await self._greet(self._find() or self._start())
+                return await self._greet(self._find_or_start())
             except (OSError, asyncio.IncompleteReadError) as error:
                 failure = error
             await asyncio.sleep(_RETRY_SECONDS)
         await self._reap()
         if not isinstance(failure, ConnectionError | asyncio.IncompleteReadError):
             raise OfferdError(f"cannot start or reach the launcher: {failure!r}")
-        log_file = self._directory / "log"
+        log_file = self._directory / LOG_NAME
         last_words = log_file.read_text(errors="replace").strip().rpartition("\n")[2]
         raise OfferdError(f"the launcher does not start: {last_words} (see {log_file})")
 
@@ -110,38 +105,17 @@ class LauncherLink:
             with suppress(subprocess.TimeoutExpired):
                 await asyncio.to_thread(self._child.wait, _EXIT_SECONDS)
 
-    def _find(self) -> socket.socket | None:
-        if not (self._directory / SOCKET_NAME).exists():
-            return None
-        connection = socket.socket(socket.AF_UNIX)
-        connection.setblocking(False)
-        with _short_path(self._directory) as directory:
-            if connection.connect_ex(f"{directory}/{SOCKET_NAME}") == 0:
-                return connection
-        connection.close()
-        return None
-
-    def _start(self) -> socket.socket:
-        ours, theirs = socket.socketpair()
-        packages = Path(__file__).parent.parent
-        # Popen uses vfork, which is safe beside gRPC's threads. The event loop's own fork is not.
-        with theirs, (self._directory / "log").open("ab") as errors:
-            self._child = subprocess.Popen(
-                [sys.executable, "-I", "-S", "-Xutf8", "-c", _BOOT, packages, VERSION],
-                cwd=self._directory,
-                env={"PATH": os.defpath},
-                stdin=theirs.fileno(),
-                stdout=errors,
-                stderr=errors,
-                start_new_session=True,
-            )
-        return ours
+    def _find_or_start(self) -> socket.socket:
+        connection = find_launcher(self._directory)
+        if connection is None:
+            self._child, connection = start_launcher(self._directory, VERSION)
+        return connection
 
     async def _greet(self, connection: socket.socket) -> list[Message]:
         self._reader, writer = await asyncio.open_unix_connection(sock=connection, limit=2**30)
         try:
             async with asyncio.timeout(_HELLO_SECONDS):
-                (hello,) = Decoder().feed(await self._reader.readuntil())
+                hello = json.loads(await self._reader.readuntil())
             _check_protocol(hello)
         except BaseException:
             writer.close()
@@ -169,21 +143,6 @@ class LauncherLink:
             self._writer = None
         self._unsent.clear()
         self._answer(None)
-
-
-@contextmanager
-def _short_path(directory: Path) -> Iterator[str]:
-    """A socket's address holds about 100 bytes, and a work directory's path can be longer."""
-    if sys.platform == "linux":  # This way needs no room on any disk.
-        descriptor = os.open(directory, os.O_PATH)
-        try:
-            yield f"/proc/self/fd/{descriptor}"
-        finally:
-            os.close(descriptor)
-    else:
-        with tempfile.TemporaryDirectory(dir="/tmp") as short:
-            Path(short, "link").symlink_to(directory)
-            yield f"{short}/link"
 
 
 def _check_protocol(hello: Message) -> None:

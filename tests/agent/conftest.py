@@ -3,6 +3,7 @@ import sys
 
 import pytest
 
+from offerd_agent.launcher.protocol import SOCKET_NAME
 from tests.agent.scripted import Daemons, agent_of, serving
 
 
@@ -25,7 +26,7 @@ async def daemons(master, tmp_path):
     yield daemons
     if daemons.agent and daemons.agent.poll() is None:
         await daemons.stop(signal.SIGTERM)
-    if daemons.work_dir.exists():
+    if (daemons.work_dir / "launcher" / SOCKET_NAME).exists():
         # Take over whatever a test left running, and stop it.
         async with serving() as other, agent_of(other, daemons.work_dir):
             pass

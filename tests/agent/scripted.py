@@ -37,6 +37,13 @@ def is_alive(pid):
     return False
 
 
+def launcher_of(task_pid):
+    """For an agent in this process."""
+    launcher = psutil.Process(task_pid).parent()
+    assert launcher.parent() == psutil.Process()
+    return launcher
+
+
 def python(code):
     return (sys.executable, "-I", "-S", "-u", "-c", code)
 

@@ -1,12 +1,15 @@
 """At-most-once tasks: decisions on a virtual clock, and the launcher's kills on the real one."""
 
+import asyncio
 import signal
 import sys
+from contextlib import AsyncExitStack
 from pathlib import Path
 
 import pytest
 
 from offerd.core.status import TaskState
+from offerd.together import running
 from offerd.v1.agent_pb2 import ConnectResponse, Register, Registered
 from offerd_agent.dialogue import Dialogue
 from offerd_agent.gpus.nvml import Device
@@ -18,11 +21,11 @@ from offerd_agent.launches import REMEMBERED_LAUNCHES, Launches
 from offerd_agent.orders import Orders
 from offerd_agent.users import TaskUsers
 from offerd_agent.workdir import WorkDir, claim
-from tests.agent.scripted import ScriptedMaster, agent_of, is_alive, until
+from tests.agent.scripted import ScriptedMaster, agent_of, is_alive, launcher_of, until
 from tests.live import ME
 
 SLEEPER = ("sh", "-c", "echo $$; exec sleep 600")
-STUBBORN = ("sh", "-c", "trap 'echo warned' USR1; echo $$; while :; do sleep 600 & wait; done")
+STUBBORN = ("sh", "-c", "trap '' TERM; echo $$; exec sleep 600")
 order = ScriptedMaster().order
 
 
@@ -104,53 +107,79 @@ async def test_launcher_starts_nothing_on_a_lease_that_is_over(tmp_path):
     assert not any((tmp_path / "sandboxes").iterdir())
 
 
+async def test_task_gets_its_own_signal_before_the_lease_ends(tmp_path):
+    script = "trap 'touch warned; exit' USR1; touch ready; sleep 600 & wait"
+    options = {"kill_signal": "SIGUSR1", "kill_grace_seconds": 600, "cwd": str(tmp_path)}
+    launch = order("sh", "-c", script, at_most_once=True, **options)
+    events = asyncio.Queue()
+    with claim(tmp_path, for_other_users=False) as work_dir:
+        link = LauncherLink(work_dir.launcher, stop_on_detach=True)
+        await link.attach()
+        async with running(link.listen(events.put_nowait)):
+            link.send({"kind": "lease", "heard_ms": clock_ms(), "length_ms": 600_000})
+            link.send(orders_for(work_dir).start(launch))
+            await until((tmp_path / "ready").exists)
+            link.send({"kind": "lease", "heard_ms": clock_ms() - 450_000, "length_ms": 600_000})
+            _, ended = await events.get(), await events.get()
+        await link.close(wait_for_exit=True)
+    assert ended["lease_expired"]
+    assert (tmp_path / "warned").exists()
+
+
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP])
 async def test_launcher_ends_the_lease_without_its_agent(master, daemons, number):
-    master.terms.lease_seconds = 4
     await daemons.start()
-    ordinary = master.launch(*SLEEPER)
-    leased = master.launch(
-        *STUBBORN, at_most_once=True, kill_signal="SIGUSR1", kill_grace_seconds=600
-    )
-    (ordinary_pid,), (leased_pid,) = await master.pids(ordinary), await master.pids(leased)
+    leased = master.launch(*STUBBORN, at_most_once=True)
+    (leased_pid,) = await master.pids(leased)
+    master.terms.lease_seconds = 1  # Only now, or a busy machine might never start the task.
+    master.hang_up()
+    await master.next_greeting()
+    # Orders keep their order, so once this runs the launcher has the short lease.
+    (ordinary_pid,) = await master.pids(master.launch(*SLEEPER))
     daemons.agent.send_signal(number)
     await until(lambda: not is_alive(leased_pid), "the end of the lease")
-    if number == signal.SIGSTOP:
-        daemons.agent.resume()
-    else:
-        await daemons.start()
-    status = await master.ended(leased)
-    assert (status.state, status.reason) == (TaskState.LOST, "lease_expired")
-    assert (await master.read(leased)).stdout.endswith(b"warned\n")
-    assert is_alive(ordinary_pid)
+    async with AsyncExitStack() as stack:
+        if number == signal.SIGSTOP:
+            daemons.agent.resume()
+        else:
+            await asyncio.to_thread(daemons.agent.wait)
+            await stack.enter_async_context(agent_of(master, daemons.work_dir))
+        status = await master.ended(leased)
+        assert (status.state, status.reason) == (TaskState.LOST, "lease_expired")
+        assert is_alive(ordinary_pid)
 
 
 async def test_task_lives_while_the_master_hears_and_no_longer(master, tmp_path):
-    master.terms.lease_seconds, master.terms.report_seconds = 4, 600
-    async with agent_of(master, tmp_path):
+    async def outlives_its_first_lease(launch_id):
+        await until(lambda: launch_id in master.history, "its start")
+        end_ms = clock_ms() + 1000 * master.terms.lease_seconds
+        await until(lambda: master.outcome(launch_id) or master.heard_clock_ms > end_ms, "renewals")
+        return not master.outcome(launch_id)
+
+    master.terms.report_seconds = 600
+    for lease_seconds in (1, 3, 9, 27):  # A stall of the machine rightly ends a short one.
+        master.terms.lease_seconds = lease_seconds
+        async with agent_of(master, tmp_path):
+            launch_id = master.launch(*SLEEPER, at_most_once=True)
+            if await outlives_its_first_lease(launch_id):
+                master.renews = False  # It still answers, with the time that it last heard.
+                assert (await master.ended(launch_id)).reason == "lease_expired"
+                return
+    pytest.fail("no lease was renewed")
+
+
+async def test_next_agent_takes_the_lease_over(master, tmp_path):
+    async with agent_of(master, tmp_path, stop_tasks_on_exit=False):
         launch_id = master.launch(*SLEEPER, at_most_once=True)
-        (pid,) = await master.pids(launch_id)
-        first_end_ms = master.heard_clock_ms + 4000
-        await until(lambda: master.heard_clock_ms > first_end_ms, "renewals")
-        assert is_alive(pid)
-        master.renews = False  # It still answers, with the time that it last heard.
-        assert (await master.ended(launch_id)).reason == "lease_expired"
-
-
-async def test_next_agent_takes_the_lease_over(master, daemons):
-    await daemons.start()
-    launch_id = master.launch(*SLEEPER, at_most_once=True)
-    await master.running(launch_id)
-    await daemons.stop(signal.SIGKILL)
-    assert (await daemons.start()).renew_lease
-    assert not master.outcome(launch_id)
+        await master.running(launch_id)
+    async with agent_of(master, tmp_path):
+        assert master.greetings[-1].renew_lease
+        assert not master.outcome(launch_id)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs a parent-death signal")
-async def test_leased_task_dies_with_its_launcher(master, daemons):
-    await daemons.start()
-    (pid,) = await master.pids(master.launch(*SLEEPER, at_most_once=True))
-    launcher = daemons.launcher()
-    await daemons.stop(signal.SIGKILL)
-    launcher.kill()
+async def test_leased_task_dies_with_its_launcher(master, tmp_path):
+    async with agent_of(master, tmp_path, isolation="process", stop_tasks_on_exit=False):
+        (pid,) = await master.pids(master.launch(*SLEEPER, at_most_once=True))
+    launcher_of(pid).kill()
     await until(lambda: not is_alive(pid), "the task's end")

@@ -15,10 +15,11 @@ from offerd_agent.agent import run_agent
 from offerd_agent.config import AgentConfig
 from offerd_agent.launcher.journal import Journal
 from offerd_agent.launcher.processes import PsTable, boot_id, look
-from tests.agent.scripted import agent_of, is_alive, until
+from tests.agent.scripted import agent_of, is_alive, launcher_of, serving, until
 
 SLEEPER = ("sh", "-c", "echo $$; exec sleep 600")
 UNTIL_TOLD = ("sh", "-c", "echo $$; until [ -e go ]; do sleep 0.02; done; exit 3")
+WITH_ORPHAN = ("sh", "-c", "echo $$ $(sleep 600 >&2 & echo $!); exec sleep 600")
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
@@ -27,52 +28,79 @@ async def test_agent_restart_kills_nothing(master, daemons, tmp_path, number):
     sleepers = [master.launch(*SLEEPER) for _ in range(4)]
     quitter = master.launch(*UNTIL_TOLD, cwd=str(tmp_path))
     *pids, quitter_pid = [(await master.pids(each))[0] for each in [*sleepers, quitter]]
-    await daemons.stop(number)
+    assert await daemons.stop(number) == (0 if number == signal.SIGTERM else -number)
     (tmp_path / "go").touch()
     await until(lambda: not is_alive(quitter_pid))
 
-    second = await daemons.start()
-    assert second.register.agent_id == first.register.agent_id
-    assert set(second.register.launch_ids) == {*sleepers, quitter}
-    assert (await master.ended(quitter)).exit_code == 3
-    assert all(map(is_alive, pids))
-    master.kill(sleepers[0])
-    assert (await master.ended(sleepers[0])).state is TaskState.KILLED
-    assert list(map(is_alive, pids)) == [False, True, True, True]
+    async with agent_of(master, daemons.work_dir):
+        second = master.greetings[-1]
+        assert second.register.agent_id == first.register.agent_id
+        assert set(second.register.launch_ids) == {*sleepers, quitter}
+        assert (await master.ended(quitter)).exit_code == 3
+        assert all(map(is_alive, pids))
+        master.kill(sleepers[0])
+        assert (await master.ended(sleepers[0])).state is TaskState.KILLED
+        assert list(map(is_alive, pids)) == [False, True, True, True]
 
 
-async def test_launcher_exits_after_its_last_task_and_leaves_the_outcome(master, daemons, tmp_path):
-    await daemons.start()
-    launch_id = master.launch(*UNTIL_TOLD, cwd=str(tmp_path))
-    await master.running(launch_id)
-    launcher = daemons.launcher()
-    assert await daemons.stop(signal.SIGTERM) == 0
+async def test_launcher_exits_after_its_last_task_and_leaves_the_outcome(master, tmp_path):
+    async with agent_of(master, tmp_path, stop_tasks_on_exit=False):
+        launch_id = master.launch(*UNTIL_TOLD, cwd=str(tmp_path))
+        launcher = launcher_of(*await master.pids(launch_id))
     (tmp_path / "go").touch()
     await until(lambda: not is_alive(launcher.pid), "the launcher's exit")
-    async with agent_of(master, daemons.work_dir):
+    async with agent_of(master, tmp_path):
         assert master.outcome(launch_id).exit_code == 3
         assert (await master.read(launch_id)).complete  # So it has had the acknowledgement too.
-    async with agent_of(master, daemons.work_dir):
+    async with agent_of(master, tmp_path):
         assert not master.greetings[-1].register.launch_ids
 
 
-@pytest.mark.parametrize("agent_dies_too", [False, True])
-async def test_launchers_death_loses_tasks_and_leaves_no_orphan(master, daemons, agent_dies_too):
-    await daemons.start()
-    launch_id = master.launch("sh", "-c", "echo $$ $(sleep 600 >&2 & echo $!); exec sleep 600")
+async def test_launchers_death_loses_tasks_and_leaves_no_orphan(master, tmp_path):
+    async with agent_of(master, tmp_path, isolation="process"):
+        launch_id = master.launch(*WITH_ORPHAN)
+        pids = await master.pids(launch_id)
+        await master.running(launch_id)
+        launcher = launcher_of(pids[0])
+        launcher.kill()
+        await assert_lost(master, launch_id, pids)
+        assert not launcher.is_running()  # Not even as a zombie.
+
+
+async def test_death_of_agent_and_launcher_loses_tasks_and_leaves_no_orphan(master, daemons):
+    await daemons.start("--isolation", "process")
+    launch_id = master.launch(*WITH_ORPHAN)
     pids = await master.pids(launch_id)
     await master.running(launch_id)
     launcher = daemons.launcher()
-    if agent_dies_too:
-        await daemons.stop(signal.SIGKILL)
+    await daemons.stop(signal.SIGKILL)
     launcher.kill()
-    if agent_dies_too:
-        await daemons.start()
+    async with agent_of(master, daemons.work_dir):
+        await assert_lost(master, launch_id, pids)
+
+
+async def assert_lost(master, launch_id, pids):
     status = await master.ended(launch_id)
     assert (status.state, status.reason) == (TaskState.LOST, "launcher_lost")
     await until(lambda: not any(map(is_alive, pids)), "the orphans' end")
     assert (await master.run("true"))[0].state is TaskState.FINISHED
-    assert daemons.launcher().pid != launcher.pid  # And the dead one is no zombie beside it.
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+async def test_next_launcher_tells_its_orphans_from_another_agents_task(master, tmp_path):
+    async with (
+        serving() as other,
+        agent_of(other, tmp_path / "theirs"),
+        agent_of(master, tmp_path / "ours é", isolation="process"),
+    ):
+        await other.pids(other.launch(*SLEEPER, launch_id="5a3e"))
+        script = "echo $$ $(setsid sh -c 'sleep 600 >&2 & echo $!'); exec sleep 600"
+        pids = await master.pids(master.launch("sh", "-c", script, launch_id="5a3e"))
+        await master.running("5a3e")
+        launcher_of(pids[0]).kill()
+        await assert_lost(master, "5a3e", pids)
+        other.kill("5a3e")
+        assert (await other.ended("5a3e")).exit_code == 128 + signal.SIGTERM
 
 
 @pytest.mark.parametrize(("earlier_ticks", "boot"), [(1, boot_id()), (0, "an earlier boot")])
@@ -140,14 +168,15 @@ async def test_nothing_of_the_agent_leaks_into_launcher_or_task(master, daemons)
     assert not any("grpc" in region.path for region in daemons.launcher().memory_maps())
 
 
-async def test_5000_short_tasks_beside_a_busy_stream(master, daemons):
+async def test_flood_of_short_tasks_beside_a_busy_stream(master, daemons):
     await daemons.start("--isolation", "process")  # With cgroups it takes three times as long.
     noisy = master.launch("head", "-c", "100000", "/dev/zero")
     await master.ended(noisy)
     launcher = daemons.launcher()
     descriptors = [daemons.agent.num_fds(), launcher.num_fds()]
 
-    orders = [master.order("true") for _ in range(5000)]
+    padding = {"PADDING": "x" * 2000}  # So that the orders overflow the launcher's socket.
+    orders = [master.order("true", env=padding) for _ in range(500)]
     for first in range(0, len(orders), 100):
         master.send(launches=orders[first : first + 100])
     while not master.outcome(orders[-1].launch_id):

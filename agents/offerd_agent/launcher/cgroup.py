@@ -1,7 +1,7 @@
 """One cgroup, in the terms of v1 and of v2."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import ClassVar
 
@@ -11,25 +11,27 @@ CONTROLLERS_V1 = ("cpu", "cpuacct", "memory", "pids")
 CONTROLLERS_V2 = ("cpu", "memory", "pids")
 HURRIED_CPUS = 100  # The weight of a revocable task that the launcher is waiting for.
 # Shared memory is on these lists too. Page cache and slab, which can be reclaimed, are not.
-HELD_MEMORY = ("active_anon", "inactive_anon", "unevictable")
+_HELD = ("active_anon", "inactive_anon", "unevictable")
 _CACHE = ("active_file", "inactive_file")
 
 
 class Cgroup:
-    """A figure that cannot be read is zero. A limit that cannot be set raises OSError."""
+    """A figure is zero where `read` finds nothing. A limit that cannot be set raises OSError."""
 
     _JOIN_FILE: ClassVar[str]
     _PEAK_FILE: ClassVar[str]
     _OOM_FILE: ClassVar[str]
     _STAT_PREFIX: ClassVar[str]
 
-    def __init__(self, directories: Mapping[str, str]) -> None:
+    def __init__(self, directories: Mapping[str, str], read: Callable[[str], bytes] = read) -> None:
         """The directory for each controller. Several may share one."""
+        self._read = read
         self._directory_of = directories
         self._directories = set(directories.values())
 
     def child(self, name: str) -> "Cgroup":
-        return type(self)({key: f"{path}/{name}" for key, path in self._directory_of.items()})
+        directories = {key: f"{path}/{name}" for key, path in self._directory_of.items()}
+        return type(self)(directories, self._read)
 
     def create(self) -> None:
         for directory in self._directories:
@@ -79,7 +81,7 @@ class Cgroup:
         raise NotImplementedError
 
     def mem_bytes(self) -> int:
-        return self._memory(HELD_MEMORY)
+        return self._memory(_HELD)
 
     def cache_bytes(self) -> int:
         return self._memory(_CACHE)
@@ -103,7 +105,7 @@ class Cgroup:
         return {key: int(value) for key, value in map(str.split, self._get(name).splitlines())}
 
     def _get(self, name: str) -> str:
-        return read(self._path(name)).decode()
+        return self._read(self._path(name)).decode()
 
     def _set(self, name: str, value: object) -> None:
         write(self._path(name), value)

@@ -22,9 +22,14 @@ class Lease(NamedTuple):
         """Short of the end, because dying takes time too."""
         return self.heard_ms + self.length_ms - min(self.length_ms // 10, _LONGEST_MARGIN_MS)
 
+    @property
+    def earliest_signal_ms(self) -> int:
+        """A long grace must not use up the time for renewals."""
+        return self.sigkill_ms - self.length_ms // 4
+
     def signal_ms(self, grace_seconds: float) -> int:
-        """When a task gets its own signal. A long grace must not use up the time for renewals."""
-        return self.sigkill_ms - min(round(grace_seconds * 1000), self.length_ms // 4)
+        """When a task gets its own signal."""
+        return max(self.sigkill_ms - round(grace_seconds * 1000), self.earliest_signal_ms)
 
     def is_over(self, now_ms: int) -> bool:
         return now_ms >= self.sigkill_ms

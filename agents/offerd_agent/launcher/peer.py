@@ -1,16 +1,40 @@
 """The launcher's end of its connection to the agent."""
 
+import math
 import socket
 import time
 from collections import deque
 
 from offerd_agent.launcher.protocol import Decoder, Message, encode
 
-# A message costs the master a round and a commit. So while tasks that have only just started may
-# yet end, news waits for them: this long at most, or until it frees this many slots.
 _HOLD_SECONDS = 0.01
 _ENDS_PER_MESSAGE = 8
 _READ_BYTES = 2**16
+
+
+class _Batch:
+    """News that waits for more, since each message costs the master a round and a commit."""
+
+    def __init__(self) -> None:
+        self.messages: list[Message] = []
+        self.due_at = time.monotonic() + _HOLD_SECONDS  # At the latest.
+        self._may_yet_end: set[str] = set()  # The tasks that started in this batch.
+        self._ends = 0
+
+    def add(self, message: Message) -> None:
+        self.messages.append(message)
+        match message["kind"]:
+            case "started":
+                self._may_yet_end.add(message["id"])
+            case "ended":
+                self._may_yet_end.discard(message["id"])
+                self._ends += 1
+            case _:  # An answer, which the agent is waiting for.
+                self.due_at = -math.inf
+
+    def should_wait(self, has_orders: bool) -> bool:
+        expects_more = has_orders or bool(self._may_yet_end)
+        return expects_more and self._ends < _ENDS_PER_MESSAGE and time.monotonic() < self.due_at
 
 
 class Peer:
@@ -22,22 +46,19 @@ class Peer:
         self.orders: deque[Message] = deque()  # Read, and not yet obeyed.
         self.stop_on_detach = False
         self._decoder = Decoder()
-        self._unsent = bytearray()
-        self._held_until: float | None = None
-        self._held_starts: set[str] = set()  # Of tasks that still run.
-        self._held_ends = 0
+        self._batch: _Batch | None = None
+        self._unsent = bytearray()  # Due, and not yet taken by the socket.
 
     @property
     def is_blocked(self) -> bool:
-        """After a `flush`: whether the socket took less than is due."""
-        return bool(self._unsent) and self._held_until is None
+        return bool(self._unsent)
 
     @property
     def seconds_until_due(self) -> float | None:
         """Until there is something to do for it, whatever its socket does."""
         if self.orders:
             return 0
-        return None if self._held_until is None else max(0, self._held_until - time.monotonic())
+        return max(0, self._batch.due_at - time.monotonic()) if self._batch else None
 
     def receive(self) -> bool:
         """Return whether the agent is still there."""
@@ -51,22 +72,17 @@ class Peer:
         return bool(data)
 
     def send(self, message: Message) -> None:
-        if not self._unsent:
-            self._held_until = time.monotonic() + _HOLD_SECONDS
-        self._unsent += encode([message])
-        if message["kind"] == "started":
-            self._held_starts.add(message["id"])
-        elif message["kind"] == "ended":
-            self._held_starts.discard(message["id"])
-            self._held_ends += 1
-        else:
-            self._held_until = None
+        self._batch = self._batch or _Batch()
+        self._batch.add(message)
 
     def flush(self) -> None:
-        expects_more = (self._held_starts or self.orders) and self._held_ends < _ENDS_PER_MESSAGE
-        if not self._unsent or (expects_more and time.monotonic() < (self._held_until or 0)):
-            return
-        self._held_until, self._held_starts, self._held_ends = None, set(), 0
+        if self._batch and not self._batch.should_wait(has_orders=bool(self.orders)):
+            self._unsent += encode(self._batch.messages)
+            self._batch = None
+        if self._unsent:
+            self._write()
+
+    def _write(self) -> None:
         try:
             del self._unsent[: self.socket.send(self._unsent)]
         except BlockingIOError:

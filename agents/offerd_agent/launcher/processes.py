@@ -1,11 +1,8 @@
 """The launcher's view of the host's processes: from /proc on Linux, and from `ps` elsewhere."""
 
-import ctypes
 import os
 import resource
-import signal
 import subprocess
-import sys
 import time
 from collections.abc import Iterable
 from contextlib import suppress
@@ -13,7 +10,6 @@ from typing import NamedTuple
 
 from offerd_agent.launcher.kernel_files import read
 
-_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 _TICKS_PER_SECOND = os.sysconf("SC_CLK_TCK")
 _PAGE_BYTES = os.sysconf("SC_PAGE_SIZE")
 _VFORK_SECONDS = 0.2  # Until its exec, a young process can show all its parent's memory as its own.
@@ -46,11 +42,10 @@ class Table:
         """As `mem_bytes`, with each page split among the processes that share it, if possible."""
         return self.mem_bytes(process.pid)
 
-    def launch_id(self, pid: int) -> str:
-        """The process's OFFERD_LAUNCH_ID, if that can be seen."""
-        environment = b"\0" + read(f"/proc/{pid}/environ")
-        value = environment.partition(b"\0OFFERD_LAUNCH_ID=")[2].partition(b"\0")[0]
-        return value.decode(errors="replace")
+    def variable(self, pid: int, name: str) -> str:
+        """From the environment that the process was started with. Empty if it cannot be seen."""
+        environment = "\0" + os.fsdecode(read(f"/proc/{pid}/environ"))
+        return environment.partition(f"\0{name}=")[2].partition("\0")[0]
 
     def verified(self, start_times: dict[int, int]) -> list[int]:
         """The ids that still belong to the processes that started at those times."""
@@ -144,20 +139,6 @@ def look() -> Table:
 def boot_id() -> str:
     """Empty where start times are absolute, and so need none."""
     return read("/proc/sys/kernel/random/boot_id").decode().strip()
-
-
-def adopt_orphans() -> None:
-    """Become the parent of each descendant that loses its own, so that none slips away."""
-    _prctl(_PR_SET_CHILD_SUBREAPER, 1)
-
-
-def die_with_parent() -> None:
-    _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-
-
-def _prctl(option: int, value: int) -> None:
-    if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(option, *map(ctypes.c_ulong, (value, 0, 0, 0)))
 
 
 def cpu_seconds_in(usage: resource.struct_rusage) -> float:

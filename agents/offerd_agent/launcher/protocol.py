@@ -15,7 +15,7 @@ From the agent:
 
 From the launcher:
   hello     protocol, version, pid, and `launches`: the last `started` or `ended` of each
-  started   id, pid, start_time, and the order's request, leased, executor and
+  started   id, pid, start_time, sandbox, and the order's request, leased, executor and
             gpus: {device: thousandths}; in a `hello` also `dying`
   ended     id, and one of: `returncode` with `killed` and `usage`; `error` with `exit_code`;
             `lost`; `reported` (a status). Its cause, if any: `lease_expired`, `over_limit_mib`,
@@ -31,6 +31,12 @@ PROTOCOL = 4
 SOCKET_NAME = "socket"
 
 Message = dict[str, Any]
+
+
+def sandbox_of(start: Message) -> str:
+    """As the task's processes know it."""
+    sandbox: str = start["env"]["OFFERD_SANDBOX"]
+    return sandbox
 
 
 def encode(messages: Iterable[Message]) -> bytes:

@@ -1,32 +1,30 @@
 """The launcher's loop. It runs in its own directory, and serves one agent at a time."""
 
-import fcntl
 import os
-import resource
 import selectors
 import signal
 import socket
 from pathlib import Path
 
-from offerd_agent.launcher import processes
 from offerd_agent.launcher.journal import Journal
 from offerd_agent.launcher.lease import Lease
+from offerd_agent.launcher.leftovers import kill_leftovers
 from offerd_agent.launcher.peer import Peer
-from offerd_agent.launcher.protocol import PROTOCOL, SOCKET_NAME, Message
+from offerd_agent.launcher.processes import boot_id
+from offerd_agent.launcher.protocol import PROTOCOL, SOCKET_NAME, Message, sandbox_of
 from offerd_agent.launcher.request import Request
-from offerd_agent.launcher.supervisor import Supervisor, kill_leftovers
+from offerd_agent.launcher.supervisor import Supervisor
 from offerd_agent.launcher.trees import Trees
 
 STOP_GRACE_SECONDS = 1.0
 _DEADLINE_POLL_SECONDS = 0.05
 _FULL_DISK_POLL_SECONDS = 1.0
-_DESCRIPTORS = 10_240  # Two for each task. macOS allows no more.
 
 
 class Server:
     def __init__(self, version: str) -> None:
         self._version = version
-        self._journal = Journal(Path("journal"), processes.boot_id())
+        self._journal = Journal(Path("journal"), boot_id())
         self._peer: Peer | None = None
         self._selector = selectors.DefaultSelector()
         self._trees = Trees(Path("cgroups"))
@@ -39,9 +37,8 @@ class Server:
     def run(self, first_agent: socket.socket) -> None:
         self._recover()
         self._attach(first_agent)
-        while self._peer or not self._supervisor.idle or self._holds_unsaved_outcomes():
-            ready = self._selector.select(self._longest_wait())
-            for key, _ in ready:
+        while self._peer or not self._supervisor.idle or not self._save_outcomes():
+            for key, _ in self._selector.select(self._longest_wait()):
                 key.data()
             self._obey_some()
             self._supervisor.settle()
@@ -49,10 +46,11 @@ class Server:
         self._trees.sweep_recorded()
         Path(SOCKET_NAME).unlink(missing_ok=True)
 
-    def _holds_unsaved_outcomes(self) -> bool:
+    def _save_outcomes(self) -> bool:
+        """Return whether an exit would lose none."""
         if self._journal.failure:
             self._journal.rewrite()
-        return bool(self._journal.failure and self._journal.launches)
+        return not (self._journal.failure and self._journal.launches)
 
     def _longest_wait(self) -> float | None:
         """Deadlines are polled, because a timeout stands still while the host is suspended."""
@@ -66,7 +64,8 @@ class Server:
 
     def _recover(self) -> None:
         running = [each for each in self._journal.launches.values() if each["kind"] != "ended"]
-        kill_leftovers(running, self._journal.same_boot)
+        if running and self._journal.same_boot:
+            kill_leftovers(running)
         self._trees.sweep_recorded()
         for launch in running:
             self._report({"kind": "ended", "id": launch["id"], "lost": True})
@@ -131,7 +130,7 @@ class Server:
             case "forget":
                 self._journal.record(order)
             case "measure":
-                peer.send(self._supervisor.measure())
+                peer.send(self._supervisor.watch())
             case "attach":
                 peer.stop_on_detach = order["stop_on_detach"]
             case "stop_all":
@@ -139,7 +138,7 @@ class Server:
 
     def _start(self, order: Message) -> None:
         """On record first, or the launcher's death could leave a process that nobody knows of."""
-        self._journal.record({"kind": "starting", "id": order["id"]})
+        self._journal.record({"kind": "starting", "id": order["id"], "sandbox": sandbox_of(order)})
         if failure := self._journal.failure:
             error = f"cannot record the launch in the agent's work directory: {failure}"
             self._report({"kind": "ended", "id": order["id"], "error": error, "exit_code": 126})
@@ -168,33 +167,3 @@ def _wake_on_exits() -> int:
     signal.set_wakeup_fd(writer, warn_on_full_buffer=False)
     signal.signal(signal.SIGCHLD, lambda *_: None)
     return reader
-
-
-def _shed_inheritance() -> None:
-    """Tasks inherit ignored and blocked signals, and standard input, from this process."""
-    signal.pthread_sigmask(signal.SIG_SETMASK, ())
-    # Popen itself restores the two that Python ignores.
-    for number in signal.valid_signals() - {signal.SIGPIPE, signal.SIGXFSZ}:
-        if signal.getsignal(number) == signal.SIG_IGN:
-            signal.signal(number, signal.SIG_DFL)
-    with Path(os.devnull).open() as nothing:
-        os.dup2(nothing.fileno(), 0)
-
-
-def _allow_many_pipes() -> None:
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, _DESCRIPTORS)), hard))
-
-
-def main(version: str) -> None:
-    """Standard input is a socket to the agent that started this process."""
-    first_agent = socket.socket(fileno=os.dup(0))
-    _shed_inheritance()
-    _allow_many_pipes()
-    processes.adopt_orphans()
-    with Path("lock").open("w") as lock:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise SystemExit("another launcher holds the directory, and does not answer") from None
-        Server(version).run(first_agent)

@@ -11,7 +11,7 @@ from typing import Any
 from offerd_agent.launcher import priority
 from offerd_agent.launcher.account import acting_as
 from offerd_agent.launcher.cgroup import Cgroup
-from offerd_agent.launcher.processes import die_with_parent
+from offerd_agent.launcher.parentage import die_with_parent
 from offerd_agent.launcher.protocol import Message
 from offerd_agent.launcher.pump import Pump
 from offerd_agent.launcher.request import Request

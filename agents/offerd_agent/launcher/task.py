@@ -96,13 +96,14 @@ class Task:
 
     def memory_trouble(self, mem_bytes: int) -> Message:
         """The cause that it must end with, if there is one."""
+        over_limit = {"over_limit_mib": self.request.mem_mib}
         if self.cgroup is None:
-            is_over = 0 < self.request.mem_bytes < mem_bytes
-        elif not self.cgroup.had_oom_kill():
+            return over_limit if 0 < self.request.mem_bytes < mem_bytes else {}
+        if not self.cgroup.had_oom_kill():
             return {}
-        elif not (is_over := self.cgroup.reached_limit()):
-            return {"host_out_of_memory": True, "revocable": self.request.revocable}
-        return {"over_limit_mib": self.request.mem_mib} if is_over else {}
+        if self.cgroup.reached_limit():
+            return over_limit
+        return {"host_out_of_memory": True, "revocable": self.request.revocable}
 
     def outcome(self) -> Message:
         """Once nothing of it is left but its cgroup."""

@@ -1,13 +1,21 @@
 """The limits that the agent's own cgroups put on it, in v1 and v2. Nothing here writes."""
 
+import os
+import re
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path, PurePosixPath
 
-from offerd_agent.launcher.cgroup import HELD_MEMORY
+from offerd_agent.launcher.cgroup import Cgroup, CgroupV1, CgroupV2
 from offerd_agent.load.source import MIB
+
+_MEMORY_LIMITS = (
+    (CgroupV2, "", "memory.max"),
+    (CgroupV2, "", "memory.high"),  # Above it the kernel kills nobody, and stalls everyone.
+    (CgroupV1, "memory", "memory.limit_in_bytes"),
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -20,41 +28,28 @@ def cpu_limits(proc: Path) -> Iterator[Limit]:
     for group in lineage(proc, ""):
         with suppress(OSError, ValueError):  # No limit: the file is absent, or says "max".
             quota, period = map(int, (group / "cpu.max").read_text().split())
-            yield Limit(quota / period, partial(_cpu_seconds_v2, group))
+            yield Limit(quota / period, CgroupV2({"cpu": str(group)}, _read).cpu_seconds)
     # In v1 one controller limits and another counts, and they may be mounted apart.
     for group, counter in zip(lineage(proc, "cpu"), lineage(proc, "cpuacct"), strict=False):
         with suppress(OSError):
             quota = _number(group / "cpu.cfs_quota_us")
             if quota > 0:
                 cpus = quota / _number(group / "cpu.cfs_period_us")
-                yield Limit(cpus, partial(_cpu_seconds_v1, counter))
+                yield Limit(cpus, CgroupV1({"cpuacct": str(counter)}, _read).cpu_seconds)
 
 
 def mem_limits(proc: Path) -> Iterator[Limit]:
-    versions = (("", "memory.max", ""), ("memory", "memory.limit_in_bytes", "total_"))
-    for controller, file_name, prefix in versions:
+    for version, controller, file_name in _MEMORY_LIMITS:
         for group in lineage(proc, controller):
             with suppress(OSError, ValueError):
-                yield Limit(_number(group / file_name) / MIB, partial(_mem_mib, group, prefix))
-
-
-def _cpu_seconds_v2(group: Path) -> float:
-    return _statistics(group / "cpu.stat")["usage_usec"] / 1e6
-
-
-def _cpu_seconds_v1(group: Path) -> float:
-    return _number(group / "cpuacct.usage") / 1e9
-
-
-def _mem_mib(group: Path, prefix: str) -> float:
-    statistics = _statistics(group / "memory.stat")
-    return sum(statistics[prefix + name] for name in HELD_MEMORY) / MIB
+                used_mib = partial(_mem_mib, version({"memory": str(group)}, _read))
+                yield Limit(_number(group / file_name) / MIB, used_mib)
 
 
 def lineage(proc: Path, controller: str) -> list[Path]:
     """The directory of this process's cgroup, then those of its ancestors. "" stands for v2."""
     with suppress(FileNotFoundError):  # Only Linux has these files.
-        for line in (proc / "cgroup").read_text().splitlines():
+        for line in _lines(proc / "cgroup"):
             _, controllers, path = line.split(":", 2)
             if controller in controllers.split(","):
                 for root, mount_point in _mounts(proc, controller):
@@ -65,16 +60,31 @@ def lineage(proc: Path, controller: str) -> list[Path]:
 
 
 def _mounts(proc: Path, controller: str) -> Iterator[tuple[str, Path]]:
-    for line in (proc / "mountinfo").read_text(errors="replace").splitlines():
-        mount, _, filesystem = (part.split() for part in line.partition(" - "))
+    for line in _lines(proc / "mountinfo"):
+        mount, _, filesystem = (part.split(" ") for part in line.partition(" - "))
         kind, options = filesystem[0], filesystem[-1].split(",")
         if (kind == "cgroup" and controller in options) or (kind == "cgroup2" and not controller):
-            yield mount[3], Path(mount[4])
+            yield _unescaped(mount[3]), Path(_unescaped(mount[4]))
+
+
+def _lines(path: Path) -> list[str]:
+    """The paths in them can hold any byte, so only a line feed ends one."""
+    return re.findall(".+", os.fsdecode(path.read_bytes()))
+
+
+def _unescaped(field: str) -> str:
+    """Blanks and backslashes come in octal. systemd's unit names often hold the latter."""
+    return re.sub(r"\\([0-7]{3})", lambda escape: chr(int(escape[1], 8)), field)
+
+
+def _mem_mib(cgroup: Cgroup) -> float:
+    return cgroup.mem_bytes() / MIB
+
+
+def _read(path: str) -> bytes:
+    """It raises, so that load which cannot be read is unknown, and not zero."""
+    return Path(path).read_bytes()
 
 
 def _number(path: Path) -> int:
     return int(path.read_text())
-
-
-def _statistics(path: Path) -> dict[str, int]:
-    return {name: int(value) for name, value in map(str.split, path.read_text().splitlines())}
