@@ -4,7 +4,7 @@ import asyncio
 import os
 import subprocess
 import sys
-from contextlib import ExitStack, asynccontextmanager, contextmanager
+from contextlib import asynccontextmanager, contextmanager
 
 import psutil
 import pytest
@@ -19,8 +19,15 @@ from offerd_agent.signals.idle import find_idle_clock
 from tests.agent.scripted import agent_of, python, serving, until
 
 PAUSE = "import signal; signal.pause()"
-HOLD = "held = b'x' * 200 * 2**20; print()\n"
-HOG = HOLD + "while True: pass"
+HOLD = "held = b'x' * 100 * 2**20; print()\n"
+HOG = (
+    HOLD
+    + """import time
+while True:  # A fifth of a core.
+    until = time.process_time() + 0.02
+    while time.process_time() < until: pass
+    time.sleep(0.08)"""
+)
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
 
 
@@ -49,11 +56,13 @@ def outside_process(code):
 async def test_running_task_is_measured_with_its_children_until_it_ends(master, tmp_path):
     async with agent_of(master, tmp_path, outside_load=Figures(1000)):
         launch_id = master.launch("sh", "-c", '"$@"; true', "sh", *python(HOG))
-        report = await master.next_report(lambda r: r.launches and r.launches[0].mem > 195)
+        report = await master.next_report(
+            lambda r: any(u.mem > 95 and u.cpus > 0.02 for u in r.launches)
+        )
         (usage,) = report.launches
         assert usage.launch_id == launch_id
-        assert usage.mem < 230
-        assert 0.02 < usage.cpus < 1.2
+        assert usage.mem < 130
+        assert usage.cpus < 1.2
         assert (report.cpus.mean, report.mem.mean) == pytest.approx((usage.cpus, 1000 + usage.mem))
         master.kill(launch_id)
         await master.ended(launch_id)
@@ -69,13 +78,13 @@ async def test_only_the_agent_that_watches_a_process_registers_its_load(master, 
             agent_of(other, tmp_path / "b", outside_load=ProcessLoad(), host_parts=2, host_part=1),
         ):
             loaded, idle = master.greetings[0].load, other.greetings[0].load
-            assert 200 < loaded.mem.mean < 230
+            assert 100 < loaded.mem.mean < 130
             assert (idle.cpus.mean, idle.mem.mean) == (0, 0)
             assert loaded.cpus.capacity == find_host().capacity.cpus / 2
             await until(lambda: master.reports[-1].cpus.mean > 0.02, "the hog's CPU load")
             hog.kill()
             hog.wait()
-            await master.next_report(lambda report: report.mem.mean < 150)
+            await master.next_report(lambda report: report.mem.mean < 75)
 
 
 async def test_large_change_is_reported_at_once(master, tmp_path):
@@ -124,22 +133,22 @@ async def test_short_tasks_and_a_siblings_tasks_are_not_outside_load(master, tmp
         meter_of(host, tmp_path, host_parts=2) as meter,
     ):
         before = family_cpu_seconds()
-        for launch_id in [master.launch(*python(burn.format(0.03))) for _ in range(30)]:
+        for launch_id in [master.launch(*python(burn.format(0.03))) for _ in range(15)]:
             await master.ended(launch_id)
         await master.first_line(master.launch(*python(HOLD + PAUSE)))
         sample = await meter.sample()
-        assert family_cpu_seconds() - before > 0.8
+        assert family_cpu_seconds() - before > 0.45
         assert 2 * sample.outside.cpus * sample.seconds < 0.15
-        assert 2 * sample.outside.mem_mib == pytest.approx(1000, abs=20)
+        assert 2 * sample.outside.mem_mib == pytest.approx(1100, abs=20)
 
-        with outside_process(burn.format(0.5)):
+        with outside_process(burn.format(0.4)):
             sample = await meter.sample()
-        assert 2 * sample.outside.cpus * sample.seconds == pytest.approx(0.5, abs=0.2)
+        assert 2 * sample.outside.cpus * sample.seconds == pytest.approx(0.4, abs=0.2)
 
 
 @linux_only
 def test_held_memory_is_load_and_page_cache_is_not(tmp_path):
-    host, size_mib = find_host(), 512
+    host, size_mib = find_host(), 256
 
     def growth_mib(holding):
         before = host.read().mem_mib
@@ -155,18 +164,10 @@ def test_held_memory_is_load_and_page_cache_is_not(tmp_path):
             yield
         (tmp_path / "cache").unlink()
 
-    # Linux keeps freed pages on a list for each CPU, counts them as used, and hands them out
-    # first. So each try keeps its memory, until those lists are empty.
-    with ExitStack() as holders:
-
-        @contextmanager
-        def held():
-            code = f"held = b'x' * {size_mib * MIB}; print(); {PAUSE}"
-            yield holders.enter_context(outside_process(code))
-
-        # Other programs move the figure too, so one quiet try is enough.
-        assert any(growth_mib(held()) > 0.6 * size_mib for _ in range(10))
-        assert any(abs(growth_mib(cached())) < 0.2 * size_mib for _ in range(10))
+    # Other programs move the figure too, so one quiet try is enough.
+    code = f"held = b'x' * {size_mib * MIB}; print(); {PAUSE}"
+    assert any(growth_mib(outside_process(code)) > 0.6 * size_mib for _ in range(20))
+    assert any(abs(growth_mib(cached())) < 0.2 * size_mib for _ in range(20))
 
 
 @linux_only
@@ -182,8 +183,10 @@ def test_affinity_bounds_capacity():
 
 def fake_proc(root, cgroup, mounts, files):
     """A /proc/self, and the cgroup files that it leads to."""
-    mountinfo = "".join(
-        f"30 20 0:30 {source} {root}/{name} rw shared:9 - {kind} cgroup rw,{name}\n"
+    escapes = str.maketrans({" ": r"\040", "\\": r"\134"})
+    mountinfo = "29 20 8:1 / /media/odd\x0cname rw - vfat /dev/sdb1 rw\n" + "".join(
+        f"30 20 0:30 {source.translate(escapes)} {str(root / name).translate(escapes)} "
+        f"rw shared:9 - {kind} cgroup rw,{name}\n"
         for source, name, kind in mounts
     )
     for name, text in (files | {"cgroup": cgroup, "mountinfo": mountinfo}).items():
@@ -197,9 +200,10 @@ def memory_stat(prefix):
     return "".join(f"{prefix}{name} {amount * MIB}\n" for name, amount in mib.items())
 
 
+SCOPE = r"/machine.slice/machine-web\x2d1.scope"
 V1 = (
-    "5:memory:/docker/c1/job\n3:cpu,cpuacct:/docker/c1/job\n0::/\n",
-    [("/docker/c1", "memory", "cgroup"), ("/docker/c1", "cpu,cpuacct", "cgroup")],
+    f"5:memory:{SCOPE}/job\n3:cpu,cpuacct:{SCOPE}/job\n0::/\n",
+    [(SCOPE, "memory", "cgroup"), (SCOPE, "cpu,cpuacct", "cgroup")],
     {
         "cpu,cpuacct/job/cpu.cfs_quota_us": "-1\n",
         "cpu,cpuacct/cpu.cfs_quota_us": "25000\n",
@@ -222,13 +226,50 @@ V2 = (
         "unified/slice/job/memory.stat": memory_stat(""),
     },
 )
+THROTTLED = {
+    "unified/slice/job/memory.max": f"{512 * MIB}\n",
+    "unified/slice/job/memory.high": f"{256 * MIB}\n",
+    "unified/slice/memory.high": "max\n",
+}
 
 
-@pytest.mark.parametrize("tree", [V1, V2], ids=["v1", "v2"])
+@pytest.mark.parametrize("tree", [V1, V2, (*V2[:2], V2[2] | THROTTLED)], ids=["v1", "v2", "high"])
 def test_tightest_cgroup_takes_the_hosts_place(tmp_path, tree):
-    host = find_host(fake_proc(tmp_path, *tree))
+    host = find_host(fake_proc(tmp_path / "a b", *tree))
     assert host.capacity == (0.25, 256)
     assert host.read() == Reading(cpu_seconds=7, mem_mib=32)
+
+
+def test_load_of_a_cgroup_that_is_gone_is_unknown(tmp_path):
+    host = find_host(fake_proc(tmp_path, *V2))
+    (tmp_path / "unified/slice/job/memory.stat").unlink()
+    with pytest.raises(OSError, match=r"memory\.stat"):
+        host.read()
+
+
+@linux_only
+@pytest.mark.parametrize(
+    ("arc_mib", "in_container", "used_mib"),
+    [(None, False, 800), (400, False, 500), (50, False, 800), (400, True, 900)],
+)
+def test_memory_that_is_free_for_the_asking_is_not_load(
+    tmp_path, monkeypatch, arc_mib, in_container, used_mib
+):
+    """900 MiB are not available. Each of two CPUs has 50 on its list, and ZFS keeps 100."""
+    total_kib = psutil.virtual_memory().total // 1024 - (4096 if in_container else 0)
+    kib = dict.fromkeys(["MemFree", "Buffers", "Cached", "Shmem", "Active", "Inactive"], 0)
+    kib |= {"MemTotal": total_kib, "MemAvailable": total_kib - 900 * 1024}
+    (tmp_path / "meminfo").write_text("".join(f"{key}: {n} kB\n" for key, n in kib.items()))
+    pages = 50 * MIB // os.sysconf("SC_PAGE_SIZE")
+    lists = [f"    cpu: {cpu}\n      count:    {pages}\n      high:     99999\n" for cpu in (0, 1)]
+    (tmp_path / "zoneinfo").write_text("Node 0, zone   Normal\n  pagesets\n" + "".join(lists))
+    if arc_mib:
+        arc = {"c": 700, "c_min": 100, "c_max": 800, "size": arc_mib, "l2_size": 600}
+        rows = [f"{name:32}4    {mib * MIB}\n" for name, mib in arc.items()]
+        (tmp_path / "spl/kstat/zfs").mkdir(parents=True)
+        (tmp_path / "spl/kstat/zfs/arcstats").write_text("name type data\n" + "".join(rows))
+    monkeypatch.setattr(psutil, "PROCFS_PATH", str(tmp_path))
+    assert find_host(tmp_path).mem.read() == used_mib
 
 
 def test_host_without_cgroups_is_itself(tmp_path):

@@ -5,11 +5,10 @@ from functools import partial
 from operator import attrgetter
 from pathlib import Path
 
-import psutil
-
 from offerd_agent.load.cgroup import Limit, cpu_limits, mem_limits
 from offerd_agent.load.cores import times_of, usable_cores
-from offerd_agent.load.source import MIB, Load, Reading
+from offerd_agent.load.memory import total_mib, used_mib
+from offerd_agent.load.source import Load, Reading
 
 # Not `steal`: it grows with our own tasks' demand, and no process here is behind it.
 _BUSY = ("user", "nice", "system", "irq", "softirq")
@@ -31,15 +30,10 @@ class Host:
 def find_host(proc: Path = Path("/proc/self")) -> Host:
     cores = usable_cores()
     cpus = [Limit(len(cores), partial(_busy_seconds, cores)), *cpu_limits(proc)]
-    mem = [Limit(psutil.virtual_memory().total / MIB, _used_mib), *mem_limits(proc)]
+    mem = [Limit(total_mib(), used_mib), *mem_limits(proc)]
     return Host(min(cpus, key=attrgetter("capacity")), min(mem, key=attrgetter("capacity")))
 
 
 def _busy_seconds(cores: set[int]) -> float:
     each = times_of(cores)
     return float(sum(getattr(times, state, 0) for times in each for state in _BUSY))
-
-
-def _used_mib() -> float:
-    memory = psutil.virtual_memory()
-    return float(memory.total - memory.available) / MIB

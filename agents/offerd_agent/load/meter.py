@@ -1,6 +1,7 @@
 """One sample: the host's load, split into each task's and the rest."""
 
 import asyncio
+import os
 import time
 from dataclasses import dataclass
 from typing import Self
@@ -21,10 +22,10 @@ _launchers: set[LauncherLink] = set()
 
 
 @dataclass(frozen=True, slots=True)
-class Counters:
+class _Counters:
     at: float
     source: Reading
-    own_cpu_seconds: dict[int, float]  # Of this process (0), and of each launcher with its tasks.
+    own_cpu_seconds: dict[int, float]  # By pid: this process, and each launcher with its tasks.
     task_mem_mib: float  # Of every agent in this process.
     tasks: dict[str, tuple[float, float, int]]  # This agent's: age, CPU seconds, bytes.
 
@@ -36,7 +37,7 @@ class Meter:
         self._source = config.outside_load or host
         self._source_is_host = config.outside_load is None
         self._launcher = launcher
-        self._last: Counters | None = None
+        self._last: _Counters | None = None
         self._overcount_seconds = 0.0
 
     def __enter__(self) -> Self:
@@ -50,9 +51,9 @@ class Meter:
         """The load since the last call, if it is known."""
         before = self._last
         self._last = now = await self._count()
-        return self.between(before, now) if before and now and now.at > before.at else None
+        return self._between(before, now) if before and now and now.at > before.at else None
 
-    def between(self, before: Counters, now: Counters) -> Sample:
+    def _between(self, before: _Counters, now: _Counters) -> Sample:
         seconds = now.at - before.at
         if not self._source_is_host:
             cpus = max(0.0, now.source.cpu_seconds - before.source.cpu_seconds) / seconds
@@ -64,7 +65,7 @@ class Meter:
         mem_scale = min(1.0, now.source.mem_mib / max(now.task_mem_mib, 1))
         return Sample(now.at, seconds, outside, _tasks(before, now, mem_scale))
 
-    def _outside_cpu_seconds(self, before: Counters, now: Counters) -> float:
+    def _outside_cpu_seconds(self, before: _Counters, now: _Counters) -> float:
         own = sum(
             cpu_seconds - before.own_cpu_seconds.get(pid, cpu_seconds)
             for pid, cpu_seconds in now.own_cpu_seconds.items()
@@ -74,7 +75,7 @@ class Meter:
         self._overcount_seconds = min(max(0.0, -rest), _MAX_OVERCOUNT_SECONDS)
         return max(0.0, rest)
 
-    async def _count(self) -> Counters | None:
+    async def _count(self) -> _Counters | None:
         launchers = list(_launchers) if self._source_is_host else [self._launcher]
         try:
             async with asyncio.timeout(_ANSWER_SECONDS):
@@ -88,13 +89,14 @@ class Meter:
         if self._launcher.pid not in measured:
             return None
         own = {pid: answer["cpu_seconds"] for pid, answer in measured.items()}
-        mem_bytes = sum(task[2] for each in measured.values() for task in each["tasks"].values())
+        every_task = (task for answer in measured.values() for task in answer["tasks"].values())
+        mem_bytes = sum(size for _, _, size in every_task)
         tasks = measured[self._launcher.pid]["tasks"]
-        own[0] = time.process_time()
-        return Counters(time.monotonic(), source, own, mem_bytes / MIB, tasks)
+        own[os.getpid()] = time.process_time()
+        return _Counters(time.monotonic(), source, own, mem_bytes / MIB, tasks)
 
 
-def _tasks(before: Counters, now: Counters, mem_scale: float) -> dict[str, Load]:
+def _tasks(before: _Counters, now: _Counters, mem_scale: float) -> dict[str, Load]:
     tasks = {}
     for launch_id, (age_seconds, cpu_seconds, mem_bytes) in now.tasks.items():
         age_before, cpu_before, _ = before.tasks.get(launch_id, (0.0, 0.0, 0))

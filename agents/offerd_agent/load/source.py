@@ -37,13 +37,13 @@ class ProcessLoad:
         """Count this process from now until it ends."""
         with suppress(psutil.NoSuchProcess):
             process = psutil.Process(pid)
-            self._watched[process] = cpu_seconds_of(process)
+            self._watched[process] = _cpu_seconds_of(process)
 
     def read(self) -> Reading:
         mem_bytes = 0
         for process, before in list(self._watched.items()):
             try:
-                self._watched[process] = now = cpu_seconds_of(process)
+                self._watched[process] = now = _cpu_seconds_of(process)
                 self._cpu_seconds += now - before
                 mem_bytes += process.memory_info().rss
             except psutil.NoSuchProcess:
@@ -51,6 +51,6 @@ class ProcessLoad:
         return Reading(self._cpu_seconds, mem_bytes / MIB)
 
 
-def cpu_seconds_of(process: psutil.Process) -> float:
+def _cpu_seconds_of(process: psutil.Process) -> float:
     times = process.cpu_times()
     return times.user + times.system
