@@ -13,7 +13,7 @@ import psutil
 from offerd.connection import Connection
 from offerd.core.names import check_name
 from offerd.core.resources import parse_attributes
-from offerd.masters import Masters, Source
+from offerd.masters import ConnectionLike, Masters
 from offerd.together import first_to_end, running
 from offerd.v1.agent_pb2 import Register
 from offerd.version import VERSION
@@ -53,7 +53,7 @@ _STOP_SECONDS = 10  # For the tasks to die. The launcher sends SIGKILL long befo
 _FAREWELL_SECONDS = 1  # For the master to acknowledge that they did.
 
 
-async def run_agent(config: AgentConfig, connection: Source) -> None:
+async def run_agent(config: AgentConfig, connection: ConnectionLike) -> None:
     """Serve until cancelled."""
     masters = Masters(connection)
     declared = declared_resources(config)

@@ -5,7 +5,7 @@ import os
 import stat
 from pathlib import Path
 
-from offerd.connection import Connection
+from offerd.connection import locate_connection
 from offerd.errors import Invalid
 
 log = logging.getLogger(__name__)
@@ -13,7 +13,7 @@ log = logging.getLogger(__name__)
 
 def check_connection_file(named: str | os.PathLike[str] | None) -> None:
     """Whoever reads it can join the cluster as an agent."""
-    path = Connection.locate(named).resolve()
+    path = locate_connection(named).resolve()
     details = path.stat()
     if details.st_mode & stat.S_IROTH and not _closed_parent(path):
         raise Invalid(f"any task could read the agent's token; run `chmod 600 {path}`")

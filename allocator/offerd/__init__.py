@@ -1,19 +1,24 @@
 """Share hosts among frameworks by safe, fair resource offers.
 
-The SDK's names load on first use, so importing any part of offerd costs only that part.
+The names in `__all__`, here and in `offerd.views`, are the public API; every other module is
+private. They load on first use, so importing any part of offerd costs only that part.
 """
 
 from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from offerd import views
     from offerd.client.blocking import Client
     from offerd.client.events import DrainNotice, Event, GangOffer, Offer, Refusal, Rescind, Update
-    from offerd.client.framework import Framework
+    from offerd.client.framework import Framework, OffersLike
     from offerd.client.job_file import read_job
-    from offerd.client.job_spec import JobSpec
-    from offerd.client.rules import RuleOptions
-    from offerd.client.tasks import Gang, Task, TaskSpec
+    from offerd.client.job_spec import JobOptions, JobSpec, Runnable
+    from offerd.client.options import TaskOptions
+    from offerd.client.role_changes import Quota, RoleChanges
+    from offerd.client.rules import Duration, RuleOptions, Texts
+    from offerd.client.shape import Amount
+    from offerd.client.tasks import CommandLike, Gang, ResourcesLike, Task, TaskSpec
     from offerd.connection import Connection
     from offerd.core.command import Command
     from offerd.core.resources import Resources, parse_resources
@@ -28,38 +33,52 @@ if TYPE_CHECKING:
         Unauthenticated,
         Unreachable,
     )
+    from offerd.masters import ConnectionLike
 
 __all__ = [
+    "Amount",
     "Client",
     "Command",
+    "CommandLike",
     "Conflict",
     "Connection",
+    "ConnectionLike",
     "DrainNotice",
+    "Duration",
     "Event",
     "Forbidden",
     "Framework",
     "Gang",
     "GangOffer",
     "Invalid",
+    "JobOptions",
     "JobSpec",
     "NotFound",
     "Offer",
     "OfferdError",
+    "OffersLike",
     "OverLimit",
+    "Quota",
     "Refusal",
     "Rescind",
     "Resources",
+    "ResourcesLike",
+    "RoleChanges",
     "RuleOptions",
+    "Runnable",
     "Status",
     "Task",
+    "TaskOptions",
     "TaskSpec",
     "TaskState",
+    "Texts",
     "Unauthenticated",
     "Unreachable",
     "Update",
     "Usage",
     "parse_resources",
     "read_job",
+    "views",
 ]
 
 # Searched in order, the lightest first.
@@ -69,7 +88,11 @@ _MODULES = (
     "core.command",
     "core.resources",
     "connection",
+    "masters",
     "client.rules",
+    "client.shape",
+    "client.role_changes",
+    "client.job_spec",
     "client.job_file",
     "client.tasks",
     "client.events",
@@ -80,6 +103,8 @@ _MODULES = (
 if not TYPE_CHECKING:  # Or a type checker would accept any misspelt name.
 
     def __getattr__(name: str) -> object:
+        if name == "views":
+            return import_module("offerd.views")
         if name in __all__:
             for module in _MODULES:
                 if value := getattr(import_module(f"offerd.{module}"), name, None):

@@ -36,25 +36,12 @@ class Connection:
 
     @staticmethod
     def find(path: str | os.PathLike[str] | None = None) -> Connection:
-        return Connection.read(Connection.locate(path))
+        """Read `path`, or else the file that the command line would use."""
+        return Connection.read(locate_connection(path))
 
     @staticmethod
-    def locate(path: str | os.PathLike[str] | None = None) -> Path:
-        """`path`, else $OFFERD_CONNECTION, else the user's own file, else `offerd dev`'s."""
-        if named := path or os.environ.get("OFFERD_CONNECTION"):
-            return Path(named)
-        own = _user_dir("XDG_CONFIG_HOME", ".config") / FILE_NAME
-        for candidate in (own, dev_data_dir() / FILE_NAME):
-            if candidate.exists():
-                return candidate
-        raise NotFound(
-            "no cluster is known: start one with `offerd dev`, or name a master's "
-            f"{FILE_NAME} with --connection or OFFERD_CONNECTION, or copy it to {own}"
-        )
-
-    @staticmethod
-    def read(path: Path) -> Connection:
-        document = read_toml(path)
+    def read(path: str | os.PathLike[str]) -> Connection:
+        document = read_toml(path := Path(path))
         known = [each.name for each in fields(Connection)]
         for key in document:
             if key not in known:
@@ -73,10 +60,24 @@ class Connection:
                 )
         raise Invalid(f'{path} needs masters = ["HOST:PORT"] and token = "..." in plain ASCII')
 
-    def write(self, path: Path) -> None:
+    def write(self, path: str | os.PathLike[str]) -> None:
         """Write with mode 0600, and all at once: scripts wait for this file to appear."""
         given = {key: value for key, value in asdict(self).items() if value}
-        write_private(path, tomli_w.dumps(given, multiline_strings=True).encode())
+        write_private(Path(path), tomli_w.dumps(given, multiline_strings=True).encode())
+
+
+def locate_connection(path: str | os.PathLike[str] | None) -> Path:
+    """`path`, else $OFFERD_CONNECTION, else the user's own file, else `offerd dev`'s."""
+    if named := path or os.environ.get("OFFERD_CONNECTION"):
+        return Path(named)
+    own = _user_dir("XDG_CONFIG_HOME", ".config") / FILE_NAME
+    for candidate in (own, dev_data_dir() / FILE_NAME):
+        if candidate.exists():
+            return candidate
+    raise NotFound(
+        "no cluster is known: start one with `offerd dev`, or name a master's "
+        f"{FILE_NAME} with --connection or OFFERD_CONNECTION, or copy it to {own}"
+    )
 
 
 def write_private(path: Path, content: bytes) -> None:

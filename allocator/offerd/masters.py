@@ -11,7 +11,7 @@ from offerd.connection import Connection
 from offerd.errors import NoLeader, OfferdError, Refused, Unreachable
 
 # A connection as it is, the path of its file, or None for the usual places.
-Source = Connection | str | os.PathLike[str] | None
+ConnectionLike = Connection | str | os.PathLike[str] | None
 
 EAGER_SECONDS = 15.0  # An election is over by then, so what lasts longer is an outage.
 ELECTION_SECONDS = 10.0  # How long a new client waits for masters that have no leader.
@@ -24,7 +24,7 @@ class Masters:
     A round tries every known master once, with no pause, and first the one that a standby names.
     """
 
-    def __init__(self, source: Source, clock: Callable[[], float] = time.monotonic) -> None:
+    def __init__(self, source: ConnectionLike, clock: Callable[[], float] = time.monotonic) -> None:
         if not isinstance(source, Connection):  # The caller may change its directory later.
             source = Path(source).absolute() if source else None
         self._source, self._clock = source, clock

@@ -4,9 +4,9 @@ import pytest
 
 from offerd.client.blocking import Client
 from offerd.client.output import transcribe
-from offerd.client.views import Output
 from offerd.core.command import Command
 from offerd.errors import Invalid, NotFound
+from offerd.views import Output
 
 
 def test_run_gathers_output_in_the_order_of_the_tasks(client):

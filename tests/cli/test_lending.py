@@ -9,8 +9,8 @@ import pytest
 from offerd import Invalid, Usage
 from offerd.cli.sizing import memory_advice, sizing_advice
 from offerd.client.rules import make_rules
-from offerd.client.views import Progress
 from offerd.core.rules import Profile
+from offerd.views import Progress
 from tests.cli.shell import AWAIT_FILE, background, rows
 from tests.live import wait_until
 

@@ -8,8 +8,8 @@ from offerd.cli import build_commands
 from offerd.cli.screen import LONGEST_LINE_BYTES, Screen
 from offerd.cli.table import print_table
 from offerd.cli.text import amount, duration
-from offerd.client.views import Output
 from offerd.version import VERSION
+from offerd.views import Output
 from tests.cli.shell import refusal
 
 

@@ -51,6 +51,7 @@ def test_dev_and_run_work_from_a_wheel(tmp_path):
 
     origins = "import offerd, offerd_agent; print(offerd.__file__, offerd_agent.__file__)"
     assert output_of("python", "-c", origins).count(str(programs.parent)) == 2
+    assert any(programs.parent.glob("lib/*/site-packages/offerd/py.typed"))
 
     flags = ("--listen", "127.0.0.1:0", "--http", "127.0.0.1:0", "--gate", "off")
     dev = subprocess.Popen(["offerd", "dev", *flags], **outside)

@@ -81,7 +81,7 @@ async def test_nobody_reads_or_kills_anothers_work(join, client):
         assert (await framework.launch(["true"], SMALL)).state is TaskState.FINISHED
         assert task.status.state is TaskState.RUNNING
     assert (ada.kill(waiting).tasks, client.kill(job).tasks) == (1, 1)
-    last = client.audit(1)[0]
+    last = client.audit(limit=1)[0]
     assert (last.principal, last.action, last.subject) == ("admin", "kill", job)
 
 
@@ -185,7 +185,7 @@ def test_changes_of_policy_are_audited_and_outlive_the_master(cluster):
         cluster.master.kill()
         cluster.master.wait()
         cluster.start_master()
-        assert [(each.principal, each.action, each.subject) for each in admin.audit(8)] == [
+        assert [(each.principal, each.action, each.subject) for each in admin.audit(limit=8)] == [
             ("admin", "add_principal", "olga"),
             ("olga", "add_principal", "ada"),
             ("olga", "set_role", "ada"),
@@ -195,7 +195,7 @@ def test_changes_of_policy_are_audited_and_outlive_the_master(cluster):
             ("olga", "remove_agent", "a1"),
             ("admin", "remove_principal", "olga"),
         ]
-        assert json.loads(admin.audit(6)[0].details)["weight"] == 2
+        assert json.loads(admin.audit(limit=6)[0].details)["weight"] == 2
     with Client(ada) as kept, Client(gone) as withdrawn:
         assert kept.cluster().principal == "ada"
         with pytest.raises(Unauthenticated):

@@ -7,7 +7,7 @@ import pytest
 
 from offerd import Client, DrainNotice, Framework
 from offerd.cli.scale_down import print_advice
-from offerd.client.views import ScaleDownAdvice, Verdict
+from offerd.views import ScaleDownAdvice, Verdict
 from tests.cli.shell import refusal
 from tests.live import wait_until
 from tests.sdk.support import FOREVER, SMALL, next_event

@@ -123,7 +123,7 @@ async def test_an_id_is_free_again_once_its_task_has_ended(framework):
 async def test_a_shape_may_count_ports(framework):
     task = framework.launch(["true"], "cpus:0.1;ports:2")
     assert (await task).state is TaskState.FINISHED
-    assert len(task.resources.discrete["ports"]) == 2
+    assert task.resources.amounts["ports"] == 2
 
 
 @pytest.mark.parametrize(

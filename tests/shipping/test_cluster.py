@@ -21,7 +21,7 @@ def test_sweep_ships_its_script_and_fetches_results(running_cluster, client, tmp
     (code / "run.sh").chmod(0o755)
     job = client.submit(["./run.sh"], ship=code, outputs=["out"], count=20, cpus=0.1, mem=32)
     assert client.wait(job).finished == 20
-    assert running_cluster.log("a1").count(client.ship(code)) == 1
+    assert running_cluster.log("a1").count(client._ship(code)) == 1
     result = running_cluster.cli("fetch", job[:6], "--into", into := tmp_path / "results")
     assert read_tree(into) == {f"{n}/out/n": f"{n}\n" for n in range(20) if n != 3}
     assert result.returncode == 1

@@ -16,7 +16,7 @@ from offerd.errors import OfferdError
 
 if TYPE_CHECKING:
     from offerd.client.blocking import Client
-    from offerd.client.views import Explanation, Progress
+    from offerd.views import Explanation, Progress
 
 FIRST_EXPLAIN_SECONDS = 1.0
 LONGEST_EXPLAIN_SECONDS = 5.0

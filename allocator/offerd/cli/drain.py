@@ -17,7 +17,7 @@ from offerd.errors import NotFound, OfferdError, Unreachable, suggest
 
 if TYPE_CHECKING:
     from offerd.client.blocking import Client
-    from offerd.client.views import AgentInfo
+    from offerd.views import AgentInfo
 
 commands = typer.Typer()
 

@@ -11,7 +11,7 @@ import typer
 from offerd.cli.text import amounts, plural, printable, some, time_limit
 
 if TYPE_CHECKING:
-    from offerd.client.views import Explanation, Rejection, RejectionDetail, RulesInfo, Standing
+    from offerd.views import Explanation, Rejection, RejectionDetail, RulesInfo, Standing
 
 SCREEN_LINES = 24
 _NARROWEST = 60

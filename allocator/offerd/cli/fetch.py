@@ -13,7 +13,7 @@ from offerd.cli.screen import Screen
 from offerd.cli.text import plural, print_json, printable, say
 
 if TYPE_CHECKING:
-    from offerd.client.fetching import Fetched
+    from offerd.views import Fetched
 
 _TROUBLES_SHOWN = 10
 

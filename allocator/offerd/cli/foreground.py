@@ -17,7 +17,7 @@ from offerd.errors import OfferdError
 
 if TYPE_CHECKING:
     from offerd.client.blocking import Client
-    from offerd.client.views import Progress
+    from offerd.views import Progress
 
 TICK_SECONDS = 0.25
 STOP_SECONDS = 8.0  # Outlasts the default grace period.

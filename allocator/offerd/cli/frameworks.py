@@ -13,7 +13,7 @@ from offerd.cli.table import Row, print_table
 from offerd.cli.text import amount_in, cell_amounts, duration, print_json, say
 
 if TYPE_CHECKING:
-    from offerd.client.views import FrameworkInfo, Relation, Tally
+    from offerd.views import FrameworkInfo, Relation, Tally
 
 commands = typer.Typer()
 

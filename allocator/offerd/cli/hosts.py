@@ -22,7 +22,7 @@ from offerd.cli.text import (
 )
 
 if TYPE_CHECKING:
-    from offerd.client.views import AgentInfo, PoolInfo
+    from offerd.views import AgentInfo, PoolInfo
 
 commands = typer.Typer()
 group = typer.Typer()

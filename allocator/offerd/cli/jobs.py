@@ -21,7 +21,7 @@ from offerd.core.command import DEFAULT_GRACE_SECONDS, DEFAULT_KILL_SIGNAL
 if TYPE_CHECKING:
     from offerd.client.blocking import Client
     from offerd.client.job_spec import JobSpec
-    from offerd.client.views import Progress, Transcript
+    from offerd.views import Progress, Transcript
 
 commands = typer.Typer()
 

@@ -18,7 +18,7 @@ from offerd.core.resources import Ranges
 from offerd.core.status import TaskState
 
 if TYPE_CHECKING:
-    from offerd.client.views import TaskInfo
+    from offerd.views import TaskInfo
 
 PS_ROWS = 50
 

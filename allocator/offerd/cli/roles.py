@@ -14,7 +14,7 @@ from offerd.cli.text import cell_amounts, print_json, say, time_limit
 from offerd.errors import Invalid, suggest
 
 if TYPE_CHECKING:
-    from offerd.client.views import ChildDefaults, RoleInfo
+    from offerd.views import ChildDefaults, RoleInfo
 
 commands = typer.Typer()
 group = typer.Typer()

@@ -16,7 +16,7 @@ from offerd.cli.text import plural, print_json, some_of
 from offerd.errors import Invalid
 
 if TYPE_CHECKING:
-    from offerd.client.views import ScaleDownAdvice, Verdict
+    from offerd.views import ScaleDownAdvice, Verdict
 
 commands = typer.Typer()
 

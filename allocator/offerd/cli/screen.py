@@ -11,7 +11,7 @@ from offerd.cli.text import remark
 from offerd.errors import OfferdError, Unreachable
 
 if TYPE_CHECKING:
-    from offerd.client.views import Output
+    from offerd.views import Output
 
 STDOUT, STDERR = 1, 2
 LONGEST_LINE_BYTES = 2**20

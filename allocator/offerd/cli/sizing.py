@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from offerd.cli.text import amount, amounts
 
 if TYPE_CHECKING:
-    from offerd.client.views import Progress
+    from offerd.views import Progress
 
 LEAST_SECONDS = 5  # The peak of a shorter task is mostly chance.
 LEAST_DIFFERENCE = {"cpus": 0.5, "mem": 512}

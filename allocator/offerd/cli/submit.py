@@ -23,7 +23,7 @@ from offerd.errors import Invalid, NotFound
 
 if TYPE_CHECKING:
     from offerd.client.job_spec import JobSpec
-    from offerd.client.views import DryRun, JobInfo
+    from offerd.views import DryRun, JobInfo
 
 JOB_ROWS = 50
 PLACEMENT_ROWS = 20

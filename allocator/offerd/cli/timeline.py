@@ -10,7 +10,7 @@ from offerd.cli.table import Row
 from offerd.core.status import Status, TaskState
 
 if TYPE_CHECKING:
-    from offerd.client.views import Attempt, TaskInfo
+    from offerd.views import Attempt, TaskInfo
 
 
 def timeline(task: TaskInfo) -> list[Row]:

@@ -13,7 +13,7 @@ from offerd.cli.table import Row, print_table
 from offerd.cli.text import print_json, say
 
 if TYPE_CHECKING:
-    from offerd.client.views import Amounts, UsageRow
+    from offerd.views import Amounts, UsageRow
 
 commands = typer.Typer()
 

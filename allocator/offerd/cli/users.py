@@ -20,7 +20,7 @@ from offerd.errors import Conflict, Invalid
 
 if TYPE_CHECKING:
     from offerd.client.blocking import Client
-    from offerd.client.views import AuditEntry, Grant, UserInfo
+    from offerd.views import AuditEntry, Grant, UserInfo
 
 AUDIT_ROWS = 50
 
@@ -142,7 +142,7 @@ def audit(
 ) -> None:
     """List the changes of policy, and who made them, the latest last."""
     with connect(connection) as client:
-        entries = client.audit(0 if every or as_json else AUDIT_ROWS)
+        entries = client.audit(limit=0 if every or as_json else AUDIT_ROWS)
     print_json(entries) if as_json else print_table(list(map(_audit_row, entries)))
 
 

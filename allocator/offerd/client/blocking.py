@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Unpack
 
-from offerd.client import views
+from offerd import views
 from offerd.client.operations.base import local_user, utf8
 from offerd.client.operations.hosts import HostCalls
 from offerd.client.operations.jobs import JobCalls
@@ -13,6 +13,9 @@ from offerd.client.options import TaskOptions, shape_and_rules
 from offerd.client.role_changes import RoleChanges, encode_changes
 from offerd.errors import Invalid
 from offerd.v1 import operator_pb2 as pb
+from offerd.views.cluster import decode_framework, decode_pool, decode_relation
+from offerd.views.explanation import decode_explanation
+from offerd.views.roles import decode_role
 from offerd.wire import encode_resources, encode_rules
 
 
@@ -28,33 +31,31 @@ class Client(HostCalls, JobCalls, UserCalls):
     def pools(self) -> list[views.PoolInfo]:
         request = pb.ListPoolsRequest()
         pages = self._ask(lambda stub, **how: list(stub.ListPools(request, **how)))
-        return [views.PoolInfo.decode(pool) for page in pages for pool in page.pools]
+        return [decode_pool(pool) for page in pages for pool in page.pools]
 
     def roles(self) -> list[views.RoleInfo]:
         """List the roles that are declared or in use, each followed by its children."""
         request = pb.ListRolesRequest()
         pages = self._ask(lambda stub, **how: list(stub.ListRoles(request, **how)))
-        return [views.RoleInfo.decode(role) for page in pages for role in page.roles]
+        return [decode_role(role) for page in pages for role in page.roles]
 
     def set_role(self, role: str, **changes: Unpack[RoleChanges]) -> views.ChangedRole:
         """Change the named settings for good, and keep the others. None unsets one."""
         reply = self._ask(lambda stub, **how: stub.SetRole(encode_changes(role, changes), **how))
-        return views.ChangedRole(views.RoleInfo.decode(reply.role), tuple(reply.warnings))
+        return views.ChangedRole(decode_role(reply.role), tuple(reply.warnings))
 
     def frameworks(self) -> list[views.FrameworkInfo]:
         """List frameworks, the next to be served first."""
         request = pb.ListFrameworksRequest()
         pages = self._ask(lambda stub, **how: list(stub.ListFrameworks(request, **how)))
-        return [
-            views.FrameworkInfo.decode(framework) for page in pages for framework in page.frameworks
-        ]
+        return [decode_framework(framework) for page in pages for framework in page.frameworks]
 
     def relations(self, *, framework: str = "", agent: str = "") -> views.RelationList:
         """List who was lately offered what, and who used it."""
         with utf8():
             request = pb.ListRelationsRequest(framework=framework, agent=agent)
         pages = self._ask(lambda stub, **how: list(stub.ListRelations(request, **how)))
-        relations = (views.Relation.decode(each) for page in pages for each in page.relations)
+        relations = (decode_relation(each) for page in pages for each in page.relations)
         return views.RelationList(tuple(relations), any(page.incomplete for page in pages))
 
     def explain(
@@ -72,4 +73,4 @@ class Client(HostCalls, JobCalls, UserCalls):
                 rules=encode_rules(rules),
                 user=local_user(),
             )
-        return views.Explanation.decode(self._ask(lambda stub, **how: stub.Explain(request, **how)))
+        return decode_explanation(self._ask(lambda stub, **how: stub.Explain(request, **how)))

@@ -6,15 +6,13 @@ from offerd.client.backlog import MAX_ACCEPT_BYTES
 from offerd.client.rules import Texts, as_constraints, as_texts, as_time_limit_ms
 from offerd.client.tasks import ResourcesLike, TaskSpec, as_command, as_resources
 from offerd.core.constraints import MAX_CONSTRAINTS
-from offerd.core.resources import MILLI
 from offerd.errors import Invalid
 from offerd.v1 import framework_pb2 as pb
 from offerd.wire import encode_command, encode_resources
 
 
 def encode_minimum(minimum: ResourcesLike) -> pb.MinimumOffer:
-    amounts = as_resources(minimum).counts
-    return pb.MinimumOffer(any_of={name: milli / MILLI for name, milli in amounts.items()})
+    return pb.MinimumOffer(any_of=as_resources(minimum).amounts)
 
 
 def encode_task(task_id: str, spec: TaskSpec) -> pb.TaskSpec:

@@ -9,13 +9,14 @@ from typing import NamedTuple, TypeVar
 import grpc
 
 from offerd import rpc
-from offerd.client.views import ClusterInfo
 from offerd.connection import Connection
 from offerd.errors import NotTaken, Unauthenticated, Unreachable
-from offerd.masters import Masters, Source
+from offerd.masters import ConnectionLike, Masters
 from offerd.v1.access_pb2_grpc import AccessServiceStub
 from offerd.v1.operator_pb2 import GetClusterRequest
 from offerd.v1.operator_pb2_grpc import OperatorServiceStub
+from offerd.views import ClusterInfo
+from offerd.views.cluster import decode_cluster
 
 CONNECT_SECONDS = 5.0
 CALL_SECONDS = 60.0
@@ -47,7 +48,7 @@ class Dialer:
 
     def __init__(
         self,
-        source: Source,
+        source: ConnectionLike,
         patience_seconds: float,
         on_outage: Callable[[Unreachable], None] | None,
     ) -> None:
@@ -172,7 +173,7 @@ def _greet(connection: Connection, address: str) -> Link:
     except BaseException:
         channel.close()
         raise
-    return Link(address, channel, stub, credentials, ClusterInfo.decode(reply))
+    return Link(address, channel, stub, credentials, decode_cluster(reply))
 
 
 @contextmanager

@@ -16,13 +16,13 @@ from offerd.client.tasks import CommandLike, Gang, ResourcesLike, Task, TaskSpec
 from offerd.core.names import check_name, check_role
 from offerd.core.status import TaskState
 from offerd.errors import Invalid, NotFound, OfferdError, Unreachable, suggest
-from offerd.masters import Masters, Source
+from offerd.masters import ConnectionLike, Masters
 from offerd.v1 import framework_pb2 as pb
 
 DEFAULT_RESOURCES = "cpus:0.5;mem:512"
 LEAVE_SECONDS = 10.0
 
-Offers = Offer | GangOffer | Iterable[Offer | GangOffer]
+OffersLike = Offer | GangOffer | Iterable[Offer | GangOffer]
 
 
 class Framework:
@@ -43,7 +43,7 @@ class Framework:
         keep_tasks: bool = False,
         resume: str = "",
         failover_seconds: float | None = None,
-        connection: Source = None,
+        connection: ConnectionLike = None,
     ) -> None:
         """
         role: one or several. Calls that name none mean the first. Default: the token's own.
@@ -156,7 +156,7 @@ class Framework:
         self._declaring().requests.declare(id, wish, total)
 
     def accept(
-        self, offers: Offers, tasks: Iterable[TaskSpec], refuse_seconds: float = 0
+        self, offers: OffersLike, tasks: Iterable[TaskSpec], refuse_seconds: float = 0
     ) -> list[Task]:
         """Launch all of `tasks` or none. What they leave of the offers is declined."""
         session, offers, specs = self._open(), _listed(offers), list(tasks)
@@ -170,7 +170,7 @@ class Framework:
         session.accept(message, launched, offers)
         return launched
 
-    def decline(self, offers: Offers, refuse_seconds: float = 5) -> None:
+    def decline(self, offers: OffersLike, refuse_seconds: float = 5) -> None:
         """Return offers, and keep their agents away for a while unless more comes free there."""
         session, ids = self._open(), [offer.id for offer in _listed(offers)]
         decline = pb.Decline(offer_ids=ids, refuse_seconds=refuse_seconds)
@@ -311,6 +311,6 @@ class Framework:
         return role or self._roles[0]
 
 
-def _listed(offers: Offers) -> list[Offer]:
+def _listed(offers: OffersLike) -> list[Offer]:
     several = [offers] if isinstance(offers, Offer | GangOffer) else offers
     return [part for offer in several for part in parts_of(offer)]

@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 
-from offerd.client import views
+from offerd import views
 from offerd.v1 import operator_pb2 as pb
 
 TRANSCRIPT_BYTES = 64 * 2**20

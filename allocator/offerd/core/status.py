@@ -63,11 +63,11 @@ class Status:
     message: str = ""
     details: str = ""  # The whole status as JSON, where a custom executor gave it.
 
-    @property
-    def shows_a_start(self) -> bool:
-        """A short task's first update may be its last."""
-        has_exited = self.exit_code is not None and self.reason != Reason.START_FAILED
-        return has_exited or self.state is TaskState.RUNNING
+
+def shows_a_start(status: Status) -> bool:
+    """A short task's first update may be its last."""
+    has_exited = status.exit_code is not None and status.reason != Reason.START_FAILED
+    return has_exited or status.state is TaskState.RUNNING
 
 
 @dataclass(frozen=True, slots=True)

@@ -3,10 +3,10 @@
 import asyncio
 from dataclasses import dataclass, replace
 
-from offerd.client.views import TaskInfo
 from offerd.core.status import Reason, TaskState
 from offerd.demo.holders import Holders
 from offerd.demo.theatre import Theatre
+from offerd.views import TaskInfo
 from offerd_agent.load.host import Host, find_host
 from offerd_agent.load.source import ProcessLoad
 

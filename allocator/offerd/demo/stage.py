@@ -5,10 +5,10 @@ import math
 from collections import Counter
 from dataclasses import dataclass
 
-from offerd.client.views import AgentInfo, FrameworkInfo
 from offerd.demo.burners import Burners
 from offerd.demo.theatre import Theatre
 from offerd.demo.workload import SHAPE, Workload
+from offerd.views import AgentInfo, FrameworkInfo
 from offerd_agent.load.host import find_host
 from offerd_agent.load.source import ProcessLoad
 

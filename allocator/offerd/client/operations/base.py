@@ -9,11 +9,11 @@ from contextlib import contextmanager
 from functools import cache
 from typing import Self, TypeVar
 
-from offerd.client import views
+from offerd import views
 from offerd.client.dialer import Dialer
 from offerd.connection import Connection
 from offerd.errors import Invalid, Unreachable
-from offerd.masters import Source
+from offerd.masters import ConnectionLike
 
 _T = TypeVar("_T")
 
@@ -21,7 +21,7 @@ _T = TypeVar("_T")
 class Caller:
     def __init__(
         self,
-        connection: Source = None,
+        connection: ConnectionLike = None,
         *,
         patience_seconds: float = 300,
         on_outage: Callable[[Unreachable], None] | None = None,

@@ -6,18 +6,19 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any
 
-from offerd.client.fetching import Delivery, Fetched, OnFile
+from offerd.client.fetching import Delivery, OnFile
 from offerd.client.operations.base import Caller, utf8
 from offerd.client.rules import Texts, as_texts
-from offerd.client.views import Progress
 from offerd.errors import Invalid
 from offerd.rpc import BATCH_BYTES
 from offerd.v1 import operator_pb2 as pb
 from offerd.v1.operator_pb2_grpc import OperatorServiceStub
+from offerd.views import Fetched
+from offerd.views.work import decode_progress
 
 
 class FileCalls(Caller):
-    def ship(self, directory: str | os.PathLike[str], exclude: Texts = ()) -> str:
+    def _ship(self, directory: str | os.PathLike[str], exclude: Texts = ()) -> str:
         """Send a directory for a job to name within ten minutes, and return its hash."""
         from offerd.client.shipping import pack  # Most commands would load it for nothing.
 
@@ -50,4 +51,4 @@ class FileCalls(Caller):
         with utf8():
             request = pb.FetchRequest(id=first.id, patterns=as_texts("patterns", patterns))
         with closing(self._dialer.follow(lambda stub, **how: stub.Fetch(request, **how))) as pieces:
-            return Delivery(Progress.decode(first), directory, overwrite, on_file).receive(pieces)
+            return Delivery(decode_progress(first), directory, overwrite, on_file).receive(pieces)

@@ -4,21 +4,22 @@ from __future__ import annotations
 
 from typing import Any
 
-from offerd.client import views
+from offerd import views
 from offerd.client.operations.base import Caller, utf8
+from offerd.client.rules import Duration
 from offerd.core.durations import parse_duration
 from offerd.errors import Invalid
 from offerd.v1 import operator_pb2 as pb
-
-Span = float | str  # Seconds, or text such as "15m".
+from offerd.views.cluster import decode_agent
+from offerd.views.operations import decode_usage_row, decode_verdict
 
 
 class HostCalls(Caller):
     def agents(self) -> list[views.AgentInfo]:
         pages = self._ask(lambda stub, **how: list(stub.ListAgents(pb.ListAgentsRequest(), **how)))
-        return [views.AgentInfo.decode(agent) for page in pages for agent in page.agents]
+        return [decode_agent(agent) for page in pages for agent in page.agents]
 
-    def drain(self, agent: str, reason: str = "", *, deadline: Span | None = None) -> int:
+    def drain(self, agent: str, reason: str = "", *, deadline: Duration | None = None) -> int:
         """Stop offering an agent, and return how many tasks run on there until the deadline."""
         with utf8():
             request = pb.DrainRequest(
@@ -38,7 +39,11 @@ class HostCalls(Caller):
         return int(reply.lost_tasks)
 
     def scale_down(
-        self, *, unneeded_for: Span | None = None, drain: bool = False, deadline: Span | None = None
+        self,
+        *,
+        unneeded_for: Duration | None = None,
+        drain: bool = False,
+        deadline: Duration | None = None,
     ) -> views.ScaleDownAdvice:
         """Say which agents could go together, and drain them if asked to."""
         if deadline is not None and not drain:
@@ -54,14 +59,14 @@ class HostCalls(Caller):
 
         doubt = "Agents may be draining: see `offerd agents`"
         pages = self._ask_once(call, doubt) if drain else self._ask(call)
-        verdicts = tuple(views.Verdict.decode(each) for page in pages for each in page.verdicts)
+        verdicts = tuple(decode_verdict(each) for page in pages for each in page.verdicts)
         return views.ScaleDownAdvice(tuple(v.agent for v in verdicts if v.removable), verdicts)
 
-    def usage(self, since: Span = "30d") -> views.UsageReport:
+    def usage(self, since: Duration = "30d") -> views.UsageReport:
         """Add up resource-hours by role and user. Memory is in MiB-hours."""
         request = pb.ListUsageRequest(since_seconds=_seconds(since) or 0)
         pages = self._ask(lambda stub, **how: list(stub.ListUsage(request, **how)))
-        rows = (views.UsageRow.decode(row) for page in pages for row in page.rows)
+        rows = (decode_usage_row(row) for page in pages for row in page.rows)
         return views.UsageReport(pages[0].since_at, tuple(rows))
 
     def snapshot(self) -> str:
@@ -70,5 +75,5 @@ class HostCalls(Caller):
         return b"".join(piece.data for piece in pieces).decode()
 
 
-def _seconds(span: Span | None) -> float | None:
+def _seconds(span: Duration | None) -> float | None:
     return None if span is None else parse_duration(span) / 1000

@@ -8,7 +8,7 @@ from contextlib import closing
 from hashlib import sha256
 from typing import Any, Unpack
 
-from offerd.client import views
+from offerd import views
 from offerd.client.job_spec import JobOptions, JobSpec, Runnable, check_replicas, encode_job
 from offerd.client.operations.base import local_user, utf8
 from offerd.client.operations.files import FileCalls
@@ -17,6 +17,8 @@ from offerd.client.rules import as_texts
 from offerd.errors import Unreachable
 from offerd.v1 import operator_pb2 as pb
 from offerd.v1.operator_pb2_grpc import OperatorServiceStub
+from offerd.views.jobs import decode_dry_run, decode_job
+from offerd.views.work import decode_progress, decode_task
 
 _DOUBT = "The job may have been queued: see `offerd jobs`"
 
@@ -30,7 +32,7 @@ class JobCalls(FileCalls):
         """Ship what the job names, and queue it."""
         request = _request(spec)
         if directory := spec.get("ship"):
-            request.bundle = self.ship(directory, as_texts("exclude", spec.get("exclude", ())))
+            request.bundle = self._ship(directory, as_texts("exclude", spec.get("exclude", ())))
         request.key = request.key or os.urandom(16).hex()  # So that it is safe to repeat.
 
         def call(stub: OperatorServiceStub, **how: Any) -> pb.SubmitJobResponse:
@@ -57,7 +59,7 @@ class JobCalls(FileCalls):
 
             packed = pack(directory, as_texts("exclude", spec.get("exclude", ())))
             request.bundle = sha256(packed).hexdigest()  # A key's job is compared by it.
-        return views.DryRun.decode(self._ask(lambda stub, **how: stub.SubmitJob(request, **how)))
+        return decode_dry_run(self._ask(lambda stub, **how: stub.SubmitJob(request, **how)))
 
     def scale(self, id: str, replicas: int) -> views.Scaled:
         """Set the number of a service's replicas."""
@@ -79,7 +81,7 @@ class JobCalls(FileCalls):
         pages = self._ask(
             lambda stub, **how: list(stub.ListJobs(pb.ListJobsRequest(id=id, limit=limit), **how))
         )
-        jobs = (views.JobInfo.decode(job) for page in pages for job in page.jobs)
+        jobs = (decode_job(job) for page in pages for job in page.jobs)
         return views.JobList(tuple(jobs), pages[0].total)
 
     def run(self, command: Runnable, **options: Unpack[JobOptions]) -> views.Result:
@@ -96,7 +98,7 @@ class JobCalls(FileCalls):
         def read(stub: OperatorServiceStub, **how: Any) -> Iterator[views.Progress]:
             for message in stub.Watch(request, **how):
                 request.id = message.id  # A prefix may not stay unique.
-                yield views.Progress.decode(message)
+                yield decode_progress(message)
                 if message.done:
                     return
             raise Unreachable("the master stopped before the job did")
@@ -131,7 +133,7 @@ class JobCalls(FileCalls):
         pages = self._ask(
             lambda stub, **how: list(stub.ListTasks(pb.ListTasksRequest(id=id, limit=limit), **how))
         )
-        tasks = (views.TaskInfo.decode(task) for page in pages for task in page.tasks)
+        tasks = (decode_task(task) for page in pages for task in page.tasks)
         return views.TaskList(tuple(tasks), pages[0].total)
 
 

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from offerd.client import views
+from offerd import views
 from offerd.client.operations.base import Caller, utf8
 from offerd.client.rules import Texts, as_texts
 from offerd.v1 import access_pb2 as access
+from offerd.views.access import decode_audit_entry, decode_user
 
 _USER_DOUBT = "The change may have been made: see `offerd users`"
 
@@ -17,7 +18,7 @@ class UserCalls(Caller):
         """List everyone who has a token: users, operators and agents."""
         request = access.ListPrincipalsRequest()
         pages = self._ask(lambda stub, **how: list(stub.ListPrincipals(request, **how)))
-        return [views.UserInfo.decode(each) for page in pages for each in page.principals]
+        return [decode_user(each) for page in pages for each in page.principals]
 
     def add_user(
         self, name: str, *, roles: Texts = (), kind: str = "user", unix_user: str = ""
@@ -48,13 +49,13 @@ class UserCalls(Caller):
         left = self._ask_once(lambda stub, **how: stub.RemovePrincipal(request, **how), _USER_DOUBT)
         return views.RemovedUser(name, left.open_jobs, left.frameworks)
 
-    def audit(self, limit: int = 0) -> list[views.AuditEntry]:
+    def audit(self, *, limit: int = 0) -> list[views.AuditEntry]:
         """List the latest changes of policy, the oldest first. With no limit, all that are kept."""
         request = access.ListAuditRequest(limit=min(max(limit, 0), 2**32 - 1))
         pages = self._ask(lambda stub, **how: list(stub.ListAudit(request, **how)))
-        return [views.AuditEntry.decode(entry) for page in pages for entry in page.entries]
+        return [decode_audit_entry(entry) for page in pages for entry in page.entries]
 
     def _grant(self, principal: access.Principal, token: str) -> views.Grant:
         masters = tuple(dict.fromkeys([*self.connection.masters, *self.cluster().masters]))
         connection = replace(self.connection, masters=masters, token=token) if token else None
-        return views.Grant(views.UserInfo.decode(principal), connection)
+        return views.Grant(decode_user(principal), connection)

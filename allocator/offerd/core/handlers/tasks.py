@@ -22,7 +22,7 @@ from offerd.core.handlers import offers
 from offerd.core.handlers.environment import task_environment
 from offerd.core.lending.victims import Shortage
 from offerd.core.state import State
-from offerd.core.status import TRANSITIONS, Reason, Status, TaskState
+from offerd.core.status import TRANSITIONS, Reason, Status, TaskState, shows_a_start
 
 UNKNOWN = Status(TaskState.LOST, None, Reason.UNKNOWN_TASK, "the master knows no such task")
 
@@ -118,7 +118,7 @@ def advance(state: State, task: Task, status: Status) -> None:
     state.task_counts[task.status.state] -= 1
     state.task_counts[status.state] += 1
     task.status = status
-    if task.started_ms is None and status.shows_a_start:
+    if task.started_ms is None and shows_a_start(status):
         task.started_ms = state.now_ms
     if status.state is not TaskState.UNREACHABLE:
         # The launch will never be repeated. Later tasks must name a live executor's own command.

@@ -96,6 +96,11 @@ class Resources:
             yield Entry(name, value, role)
 
     @property
+    def amounts(self) -> Mapping[str, float]:
+        """By name, in users' units: cores, MiB, and how many there are of ports or items."""
+        return {name: milli / MILLI for name, milli in self.counts.items()}
+
+    @property
     def sizes(self) -> dict[str, int]:
         """By key: each scalar, and how many there are in each range or set, in thousandths."""
         return self.scalars | self._items

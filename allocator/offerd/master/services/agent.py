@@ -8,7 +8,7 @@ from offerd import wire
 from offerd.core import events
 from offerd.core.books.records import AgentInfo
 from offerd.core.names import check_name
-from offerd.core.status import TaskState
+from offerd.core.status import TaskState, shows_a_start
 from offerd.errors import Conflict, Forbidden, Invalid, NotYet, Superseded
 from offerd.master.access.records import Kind, hash_secret
 from offerd.master.clock import now_ms
@@ -179,7 +179,7 @@ def _receive(
 
 def _time_launch(shell: Shell, event: events.LaunchUpdated) -> None:
     task = shell.state.tasks.get(event.launch_id)
-    if task and task.status.state is TaskState.STAGING and event.status.shows_a_start:
+    if task and task.status.state is TaskState.STAGING and shows_a_start(event.status):
         shell.metrics.launch_seconds.observe((now_ms() - task.launched_ms) / 1000)
 
 

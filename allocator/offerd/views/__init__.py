@@ -1,7 +1,7 @@
-"""What the master reports, as plain values. Times are seconds since the Unix epoch."""
+"""What the master reports, as plain values. `Client` returns them, and --json prints them."""
 
-from offerd.client.views.access import AuditEntry, Grant, RemovedUser, UserInfo
-from offerd.client.views.cluster import (
+from offerd.views.access import AuditEntry, Grant, RemovedUser, UserInfo
+from offerd.views.cluster import (
     AgentInfo,
     ClusterInfo,
     FrameworkInfo,
@@ -11,7 +11,7 @@ from offerd.client.views.cluster import (
     RelationList,
     Tally,
 )
-from offerd.client.views.explanation import (
+from offerd.views.explanation import (
     Bound,
     Explanation,
     Placement,
@@ -20,11 +20,12 @@ from offerd.client.views.explanation import (
     RulesInfo,
     Standing,
 )
-from offerd.client.views.jobs import DryRun, JobInfo, JobList, Requeued, Scaled, Submission
-from offerd.client.views.operations import ScaleDownAdvice, UsageReport, UsageRow, Verdict
-from offerd.client.views.roles import ChangedRole, ChildDefaults, RoleInfo
-from offerd.client.views.values import Amounts
-from offerd.client.views.work import (
+from offerd.views.files import Fetched, FetchedFile, Trouble
+from offerd.views.jobs import DryRun, JobInfo, JobList, Requeued, Scaled, Submission
+from offerd.views.operations import ScaleDownAdvice, UsageReport, UsageRow, Verdict
+from offerd.views.roles import ChangedRole, ChildDefaults, RoleInfo
+from offerd.views.values import Amounts
+from offerd.views.work import (
     Attempt,
     Killed,
     Output,
@@ -46,6 +47,8 @@ __all__ = [
     "ClusterInfo",
     "DryRun",
     "Explanation",
+    "Fetched",
+    "FetchedFile",
     "FrameworkInfo",
     "Grant",
     "JobInfo",
@@ -73,6 +76,7 @@ __all__ = [
     "TaskInfo",
     "TaskList",
     "Transcript",
+    "Trouble",
     "UsageReport",
     "UsageRow",
     "UserInfo",

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from offerd.client.views.values import Amounts, optional, tidy
 from offerd.v1 import operator_pb2 as pb
+from offerd.views.values import Amounts, optional, tidy
 
 
 @dataclass(frozen=True, slots=True)
@@ -21,17 +21,17 @@ class Verdict:
     reason: str  # Why it stays.
     message: str
 
-    @staticmethod
-    def decode(message: pb.Verdict) -> Verdict:
-        return Verdict(
-            agent=message.agent,
-            removable=message.removable,
-            unneeded_since_at=optional(message, "unneeded_since_at"),
-            moves=dict(sorted(message.moves.items())),
-            revocable_tasks=message.revocable_tasks,
-            reason=message.reason,
-            message=message.message,
-        )
+
+def decode_verdict(message: pb.Verdict) -> Verdict:
+    return Verdict(
+        agent=message.agent,
+        removable=message.removable,
+        unneeded_since_at=optional(message, "unneeded_since_at"),
+        moves=dict(sorted(message.moves.items())),
+        revocable_tasks=message.revocable_tasks,
+        reason=message.reason,
+        message=message.message,
+    )
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,10 +51,10 @@ class UsageRow:
     used: Amounts  # As measured, by both kinds.
     tasks: int  # Launches that ended.
 
-    @staticmethod
-    def decode(message: pb.UsageRow) -> UsageRow:
-        booked, borrowed, used = map(tidy, (message.booked, message.borrowed, message.used))
-        return UsageRow(message.role, message.user, booked, borrowed, used, message.tasks)
+
+def decode_usage_row(message: pb.UsageRow) -> UsageRow:
+    booked, borrowed, used = map(tidy, (message.booked, message.borrowed, message.used))
+    return UsageRow(message.role, message.user, booked, borrowed, used, message.tasks)
 
 
 @dataclass(frozen=True, slots=True)

@@ -16,10 +16,10 @@ class UserInfo:
     unix_user: str | None
     built_in: bool  # Its token lies in a master's data directory.
 
-    @staticmethod
-    def decode(message: pb.Principal) -> UserInfo:
-        roles, unix_user = tuple(message.roles), message.unix_user or None
-        return UserInfo(message.name, message.kind, roles, unix_user, message.built_in)
+
+def decode_user(message: pb.Principal) -> UserInfo:
+    roles, unix_user = tuple(message.roles), message.unix_user or None
+    return UserInfo(message.name, message.kind, roles, unix_user, message.built_in)
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,8 +46,8 @@ class AuditEntry:
     subject: str
     details: str
 
-    @staticmethod
-    def decode(entry: pb.AuditEntry) -> AuditEntry:
-        return AuditEntry(
-            entry.at, entry.principal, entry.peer, entry.action, entry.subject, entry.details
-        )
+
+def decode_audit_entry(entry: pb.AuditEntry) -> AuditEntry:
+    return AuditEntry(
+        entry.at, entry.principal, entry.peer, entry.action, entry.subject, entry.details
+    )

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 
-from offerd.client.views.values import Amounts, counted, optional
 from offerd.v1 import operator_pb2 as pb
 from offerd.v1 import rules_pb2
+from offerd.views.values import Amounts, counted, optional
 from offerd.wire import decode_rules
 
 
@@ -36,10 +36,10 @@ class Rejection:
     details: tuple[RejectionDetail, ...]  # The commonest few, in that order.
     estimated: bool  # The details' counts are scaled up from a sample.
 
-    @staticmethod
-    def decode(message: pb.Rejection) -> Rejection:
-        details = (RejectionDetail(d.message, d.agents, tuple(d.examples)) for d in message.details)
-        return Rejection(message.predicate, message.agents, tuple(details), message.estimated)
+
+def decode_rejection(message: pb.Rejection) -> Rejection:
+    details = (RejectionDetail(d.message, d.agents, tuple(d.examples)) for d in message.details)
+    return Rejection(message.predicate, message.agents, tuple(details), message.estimated)
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,9 +61,9 @@ class Standing:
     dominant_share: float
     ahead: tuple[str, ...]  # The first few that come before it.
 
-    @staticmethod
-    def decode(message: pb.Standing) -> Standing:
-        return Standing(message.position, message.of, message.dominant_share, tuple(message.ahead))
+
+def decode_standing(message: pb.Standing) -> Standing:
+    return Standing(message.position, message.of, message.dominant_share, tuple(message.ahead))
 
 
 @dataclass(frozen=True, slots=True)
@@ -79,21 +79,21 @@ class RulesInfo:
     revocable: bool
     profile: Mapping[str, float] | None
 
-    @staticmethod
-    def decode(message: rules_pb2.Rules) -> RulesInfo:
-        profile = decode_rules(message).profile
-        return RulesInfo(
-            require=tuple(message.require),
-            prefer=tuple(message.prefer),
-            avoid=tuple(message.avoid),
-            max_per=dict(sorted(message.max_per.items())),
-            spread=tuple(message.spread),
-            scorer=message.scorer,
-            gang=message.gang,
-            time_limit_seconds=optional(message, "time_limit_seconds"),
-            revocable=message.revocable,
-            profile=asdict(profile) if profile else None,
-        )
+
+def decode_rules_info(message: rules_pb2.Rules) -> RulesInfo:
+    profile = decode_rules(message).profile
+    return RulesInfo(
+        require=tuple(message.require),
+        prefer=tuple(message.prefer),
+        avoid=tuple(message.avoid),
+        max_per=dict(sorted(message.max_per.items())),
+        spread=tuple(message.spread),
+        scorer=message.scorer,
+        gang=message.gang,
+        time_limit_seconds=optional(message, "time_limit_seconds"),
+        revocable=message.revocable,
+        profile=asdict(profile) if profile else None,
+    )
 
 
 @dataclass(frozen=True, slots=True)
@@ -115,21 +115,21 @@ class Explanation:
     standing: Standing | None  # None for a task that belongs to no framework.
     rules: RulesInfo
 
-    @staticmethod
-    def decode(message: pb.ExplainResponse) -> Explanation:
-        return Explanation(
-            fits=message.fits,
-            rejected={group.predicate: group.agents for group in message.rejections},
-            summary=message.summary,
-            advice=tuple(message.advice),
-            resources=counted(message.resources),
-            role=message.role,
-            pending=message.pending,
-            agents=message.agents,
-            placements=tuple(Placement(p.agent, p.fits, p.score) for p in message.placements),
-            rejections=tuple(map(Rejection.decode, message.rejections)),
-            bounds=tuple(Bound(b.name, b.fits, b.message, b.advice) for b in message.bounds),
-            fits_by_pool=dict(sorted(message.fits_by_pool.items())),
-            standing=Standing.decode(message.standing) if message.HasField("standing") else None,
-            rules=RulesInfo.decode(message.rules),
-        )
+
+def decode_explanation(message: pb.ExplainResponse) -> Explanation:
+    return Explanation(
+        fits=message.fits,
+        rejected={group.predicate: group.agents for group in message.rejections},
+        summary=message.summary,
+        advice=tuple(message.advice),
+        resources=counted(message.resources),
+        role=message.role,
+        pending=message.pending,
+        agents=message.agents,
+        placements=tuple(Placement(p.agent, p.fits, p.score) for p in message.placements),
+        rejections=tuple(map(decode_rejection, message.rejections)),
+        bounds=tuple(Bound(b.name, b.fits, b.message, b.advice) for b in message.bounds),
+        fits_by_pool=dict(sorted(message.fits_by_pool.items())),
+        standing=decode_standing(message.standing) if message.HasField("standing") else None,
+        rules=decode_rules_info(message.rules),
+    )

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from offerd.client.views.explanation import Explanation
-from offerd.client.views.values import optional
-from offerd.client.views.work import Progress
 from offerd.v1 import operator_pb2 as pb
+from offerd.views.explanation import Explanation, decode_explanation
+from offerd.views.values import optional
+from offerd.views.work import Progress, decode_progress
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,21 +25,21 @@ class JobInfo:
     priority: int
     held_back: str  # Why it asks for no room now, though it has pending tasks.
 
-    @staticmethod
-    def decode(message: pb.Job) -> JobInfo:
-        return JobInfo(
-            id=message.id,
-            name=message.name,
-            user=message.user,
-            role=message.role,
-            state=message.state,
-            progress=Progress.decode(message.progress),
-            submitted_at=message.submitted_at,
-            ended_at=optional(message, "ended_at"),
-            replicas=message.service.replicas if message.HasField("service") else None,
-            priority=message.priority,
-            held_back=message.held_back,
-        )
+
+def decode_job(message: pb.Job) -> JobInfo:
+    return JobInfo(
+        id=message.id,
+        name=message.name,
+        user=message.user,
+        role=message.role,
+        state=message.state,
+        progress=decode_progress(message.progress),
+        submitted_at=message.submitted_at,
+        ended_at=optional(message, "ended_at"),
+        replicas=message.service.replicas if message.HasField("service") else None,
+        priority=message.priority,
+        held_back=message.held_back,
+    )
 
 
 @dataclass(frozen=True, slots=True)
@@ -64,14 +64,14 @@ class DryRun:
     warnings: tuple[str, ...]
     explanation: Explanation | None  # None if it exists.
 
-    @staticmethod
-    def decode(message: pb.SubmitJobResponse) -> DryRun:
-        return DryRun(
-            existing_id=message.job_id or None,
-            placement=dict(sorted(message.placement.items())),
-            warnings=tuple(message.warnings),
-            explanation=None if message.existed else Explanation.decode(message.explanation),
-        )
+
+def decode_dry_run(message: pb.SubmitJobResponse) -> DryRun:
+    return DryRun(
+        existing_id=message.job_id or None,
+        placement=dict(sorted(message.placement.items())),
+        warnings=tuple(message.warnings),
+        explanation=None if message.existed else decode_explanation(message.explanation),
+    )
 
 
 @dataclass(frozen=True, slots=True)

@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from offerd.core.resources import MILLI
 from offerd.v1.resources_pb2 import Resource
 from offerd.wire import decode_resources
 
@@ -16,8 +15,7 @@ def optional(message: Any, field: str) -> float | None:
 
 
 def counted(resources: Iterable[Resource]) -> Amounts:
-    counts = decode_resources(resources).counts
-    return tidy({name: milli / MILLI for name, milli in counts.items()})
+    return tidy(decode_resources(resources).amounts)
 
 
 def tidy(amounts: Mapping[str, float]) -> Amounts:

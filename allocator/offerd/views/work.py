@@ -5,9 +5,9 @@ from __future__ import annotations
 import time
 from dataclasses import dataclass
 
-from offerd.client.views.values import Amounts, counted, optional, tidy
 from offerd.core.status import Status, TaskState, Usage
 from offerd.v1 import operator_pb2 as pb
+from offerd.views.values import Amounts, counted, optional, tidy
 from offerd.wire import decode_status, decode_usage
 
 
@@ -44,24 +44,24 @@ class Progress:
             return self.first_failure.exit_code or 1
         return 1
 
-    @staticmethod
-    def decode(message: pb.WatchResponse) -> Progress:
-        has_failure = message.HasField("first_failure")
-        return Progress(
-            id=message.id,
-            total=message.total,
-            pending=message.pending,
-            running=message.running,
-            finished=message.finished,
-            failed=message.failed,
-            killed=message.killed,
-            lost=message.lost,
-            done=message.done,
-            first_failure=decode_status(message.first_failure) if has_failure else None,
-            usage=decode_usage(message.usage),
-            requested=counted(message.requested),
-            suggested=tidy(message.suggested),
-        )
+
+def decode_progress(message: pb.WatchResponse) -> Progress:
+    has_failure = message.HasField("first_failure")
+    return Progress(
+        id=message.id,
+        total=message.total,
+        pending=message.pending,
+        running=message.running,
+        finished=message.finished,
+        failed=message.failed,
+        killed=message.killed,
+        lost=message.lost,
+        done=message.done,
+        first_failure=decode_status(message.first_failure) if has_failure else None,
+        usage=decode_usage(message.usage),
+        requested=counted(message.requested),
+        suggested=tidy(message.suggested),
+    )
 
 
 @dataclass(frozen=True, slots=True)
@@ -124,16 +124,16 @@ class Attempt:
     ended_at: float | None
     status: Status
 
-    @staticmethod
-    def decode(message: pb.Attempt) -> Attempt:
-        return Attempt(
-            number=message.number,
-            agent=message.agent,
-            launched_at=message.launched_at,
-            started_at=optional(message, "started_at"),
-            ended_at=optional(message, "ended_at"),
-            status=decode_status(message.status),
-        )
+
+def decode_attempt(message: pb.Attempt) -> Attempt:
+    return Attempt(
+        number=message.number,
+        agent=message.agent,
+        launched_at=message.launched_at,
+        started_at=optional(message, "started_at"),
+        ended_at=optional(message, "ended_at"),
+        status=decode_status(message.status),
+    )
 
 
 @dataclass(frozen=True, slots=True)
@@ -162,38 +162,36 @@ class TaskInfo:
     used: Amounts  # On average lately, while it runs and is measured.
     usage: Usage | None  # Once it has ended, if it was measured.
 
-    @staticmethod
-    def decode(message: pb.Task) -> TaskInfo:
-        status = decode_status(message.status)
-        deadline_at = optional(message, "deadline_at")
-        is_live = not status.state.terminal
-        return TaskInfo(
-            id=message.id,
-            name=message.name,
-            state=status.state,
-            agent=message.agent or None,
-            exit_code=status.exit_code,
-            reason=status.reason,
-            message=status.message,
-            job_id=message.job_id or None,
-            framework=message.framework,
-            role=message.role,
-            resources=counted(message.resources),
-            launched_at=optional(message, "launched_at"),
-            ended_at=optional(message, "ended_at"),
-            hostname=message.hostname or None,
-            ports=_ports(message),
-            deadline_at=deadline_at,
-            time_left_seconds=max(deadline_at - time.time(), 0)
-            if deadline_at and is_live
-            else None,
-            revocable=message.revocable,
-            attempt=message.attempt or 1,
-            earlier=tuple(map(Attempt.decode, message.earlier)),
-            started_at=optional(message, "started_at"),
-            used=tidy(message.used),
-            usage=decode_usage(message.usage),
-        )
+
+def decode_task(message: pb.Task) -> TaskInfo:
+    status = decode_status(message.status)
+    deadline_at = optional(message, "deadline_at")
+    is_live = not status.state.terminal
+    return TaskInfo(
+        id=message.id,
+        name=message.name,
+        state=status.state,
+        agent=message.agent or None,
+        exit_code=status.exit_code,
+        reason=status.reason,
+        message=status.message,
+        job_id=message.job_id or None,
+        framework=message.framework,
+        role=message.role,
+        resources=counted(message.resources),
+        launched_at=optional(message, "launched_at"),
+        ended_at=optional(message, "ended_at"),
+        hostname=message.hostname or None,
+        ports=_ports(message),
+        deadline_at=deadline_at,
+        time_left_seconds=max(deadline_at - time.time(), 0) if deadline_at and is_live else None,
+        revocable=message.revocable,
+        attempt=message.attempt or 1,
+        earlier=tuple(map(decode_attempt, message.earlier)),
+        started_at=optional(message, "started_at"),
+        used=tidy(message.used),
+        usage=decode_usage(message.usage),
+    )
 
 
 @dataclass(frozen=True, slots=True)
