@@ -6,3 +6,6 @@ lint:
     - COMMENT_MESSAGE
     - COMMENT_RPC
     - COMMENT_SERVICE
+breaking:
+  use:
+    - FILE
