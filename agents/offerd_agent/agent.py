@@ -5,7 +5,7 @@ import logging
 import shutil
 import socket
 from collections.abc import Callable
-from contextlib import closing, suppress
+from contextlib import closing
 from functools import partial
 
 import psutil
@@ -162,7 +162,8 @@ async def _stop_tasks(link: MasterLink) -> None:
 
 
 async def _wait_while(condition: Callable[[], bool], longest_seconds: float) -> None:
-    with suppress(TimeoutError):
-        async with asyncio.timeout(longest_seconds):
-            while condition():
-                await asyncio.sleep(0.01)
+    """Before Python 3.11.3, `asyncio.timeout` raises CancelledError in a cancelled task."""
+    clock = asyncio.get_running_loop().time
+    deadline = clock() + longest_seconds
+    while condition() and clock() < deadline:
+        await asyncio.sleep(0.01)

@@ -15,7 +15,7 @@ from offerd.core.status import TaskState
 from offerd.v1.agent_pb2 import GetBundleResponse
 from tests.agent.scripted import Daemons, ScriptedMaster, agent_of, until
 from tests.live import missing, stop_launcher
-from tests.shipping.support import archive, member
+from tests.shipping.support import archive, link, member
 
 GOOD = archive(member("d/input", b"shipped"))
 
@@ -67,7 +67,7 @@ async def test_one_download_serves_all_but_the_killed(master, tmp_path):
     assert not (tmp_path / "work" / "sandboxes" / killed).exists()
 
 
-async def test_bad_bundles_fail_their_tasks(master, tmp_path):
+async def test_bad_bundles_fail_their_tasks(master, tmp_path, caplog):
     master.lets_go.set()
     master.bundles[sha256(b"other").hexdigest()] = GOOD
     cases = {b"other": "does not match its hash", archive(member("../a")): "could lead out"}
@@ -76,6 +76,11 @@ async def test_bad_bundles_fail_their_tasks(master, tmp_path):
             status = await master.ended(master.ship("true", data).launch_id)
             assert (status.state, status.reason) == (TaskState.FAILED, "start_failed")
             assert words in status.message
+        assert not [each for each in caplog.records if each.exc_info]
+        unforeseen = archive(link("a", "\0" + "x" * 100))
+        for order in [master.ship("true", unforeseen) for _ in range(3)]:
+            assert "null" in (await master.ended(order.launch_id)).message
+        assert [each.exc_info[0] for each in caplog.records if each.exc_info] == [ValueError]
         order = master.ship("true")
         del master.bundles[order.bundle]
         assert "no longer kept" in (await master.ended(order.launch_id)).message

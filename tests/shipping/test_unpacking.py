@@ -1,4 +1,5 @@
 import os
+import subprocess
 import tarfile
 from hashlib import sha256
 
@@ -7,12 +8,17 @@ import pytest
 from offerd.errors import Invalid
 from offerd_agent.shipping.cache import BundleCache
 from offerd_agent.shipping.unpack import unpack
+from tests.live import ROOT, missing
 from tests.shipping.support import archive, link, member, read_tree
 
 BAD = {
     "parent": (archive(member("../outside", b"x")), "lead out"),
     "link up": (archive(link("a", "../outside")), "leads out"),
     "absolute link": (archive(link("a", "/nowhere")), "leads out"),
+    "link with two slashes": (archive(link("d/a", "//nowhere")), "leads out"),
+    "link down and up": (archive(link("d/a", "x/../../../outside")), "leads out"),
+    "link out and back": (archive(link("a", "../sandbox/b")), "leads out"),
+    "absolute path": (archive(member("/nowhere/a", b"x")), "lead out"),
     "through a link": (archive(link("a", "."), member("a/b", b"x")), "twice"),
     "link in a link": (archive(link("d/a", ".."), link("d/a/b", "../outside")), "twice"),
     "hard link": (archive(member("a", type=tarfile.LNKTYPE, linkname="b")), "not a plain"),
@@ -47,6 +53,22 @@ def test_ordinary_tar_loses_its_special_bits(tmp_path):
     assert read_tree(tmp_path) == {"s/d/a": "x"}
     found = (tmp_path / "s/d/a").stat()
     assert (found.st_mode & 0o7777, found.st_uid) == (0o755, os.geteuid())
+
+
+def test_the_systems_own_python_unpacks_too(tmp_path):
+    """Debian 12 has 3.11.2, whose tarfile lacks what later ones have."""
+    python = ["/usr/bin/python3", "-S", "-B", "-c"]
+    is_too_old = "import sys; sys.exit(sys.version_info < (3, 11))"
+    if not os.path.exists(python[0]) or subprocess.call([*python, is_too_old]):  # noqa: PTH110
+        missing("/usr/bin/python3 of version 3.11 or later")
+    code = (
+        "import pathlib, sys; from offerd_agent.shipping.unpack import unpack\n"
+        "unpack(sys.stdin.buffer.read(), pathlib.Path('s'), None, lambda: True)"
+    )
+    data = archive(member("d/a", b"x"), link("d/b", "../d/a"))
+    env = {"PYTHONPATH": f"{ROOT}/agents:{ROOT}/allocator"}
+    subprocess.run([*python, code], input=data, env=env, cwd=tmp_path, check=True)
+    assert read_tree(tmp_path) == {"s/d/a": "x", "s/d/b": "x"}
 
 
 def test_unwanted_bundle_is_dropped_midway(tmp_path):

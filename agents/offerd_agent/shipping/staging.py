@@ -1,6 +1,7 @@
 """Fills the sandboxes of launches that ship a directory, before the launcher hears of them."""
 
 import asyncio
+import logging
 import os
 import shutil
 from collections import deque
@@ -15,6 +16,8 @@ from offerd_agent.launches import Launches
 from offerd_agent.shipping.cache import BundleCache, download
 from offerd_agent.shipping.unpack import Owner, unpack
 from offerd_agent.workdir import WorkDir
+
+log = logging.getLogger(__name__)
 
 _BUNDLES_AT_ONCE = 4  # Each is held in memory.
 
@@ -33,6 +36,7 @@ class Staging:
         self._waiting: dict[_Key, deque[str]] = {}
         self._new: asyncio.Queue[_Key] = asyncio.Queue()
         self._turns = asyncio.Semaphore(_BUNDLES_AT_ONCE)
+        self._surprises: set[type[Exception]] = set()
         launches.on_bundle = self._add
 
     async def run(self) -> None:
@@ -84,9 +88,16 @@ class Staging:
                 self._fill, launch_id, data, user and (user["uid"], user["gid"])
             )
         except Exception as error:  # No bundle, however odd, may take the agent down.
+            self._log_if_unexpected(error, launch_id)
             self._launches.on_unpacked(launch_id, _complaint(error))
         else:
             self._launches.on_unpacked(launch_id)
+
+    def _log_if_unexpected(self, error: Exception, launch_id: str) -> None:
+        """Each kind once: every task of an array, and every retry, would meet it again."""
+        if not isinstance(error, OfferdError | OSError) and type(error) not in self._surprises:
+            self._surprises.add(type(error))
+            log.error("cannot unpack a bundle", exc_info=error, extra={"launch_id": launch_id})
 
     def _fill(self, launch_id: str, data: bytes, owner: Owner | None) -> None:
         sandbox, draft = Path(self._work_dir.sandbox(launch_id)), self._drafts / launch_id

@@ -28,7 +28,7 @@ def unpack(data: bytes, root: Path, owner: Owner | None, is_wanted: Callable[[],
             _BoundedGzip(fileobj=io.BytesIO(data)) as stream,
             tarfile.TarFile(fileobj=stream) as tar,
         ):
-            for member in _members(tar, root):
+            for member in _members(tar):
                 if not is_wanted():
                     return
                 tree.add(member, tar)
@@ -49,7 +49,8 @@ class _BoundedGzip(gzip.GzipFile):
         return super().read(size)
 
 
-def _members(tar: tarfile.TarFile, root: Path) -> Iterator[tarfile.TarInfo]:
+def _members(tar: tarfile.TarFile) -> Iterator[tarfile.TarInfo]:
+    """Checked here, since Debian 12's Python has no `tarfile.data_filter`."""
     size_bytes = 0
     for count, member in enumerate(tar):
         size_bytes += member.size
@@ -63,16 +64,17 @@ def _members(tar: tarfile.TarFile, root: Path) -> Iterator[tarfile.TarInfo]:
             raise Invalid(f"the path {shown} could lead out of the sandbox")
         if member.issparse() or not (member.isreg() or member.isdir() or member.issym()):
             raise Invalid(f"{shown} is not a plain file, a directory or a symbolic link")
-        # With `..` only at its start, a target cannot climb out by way of another link.
-        member.linkname = posixpath.normpath(member.linkname)
-        try:
-            yield tarfile.data_filter(member, str(root))
-        except tarfile.FilterError:
-            raise Invalid(f"the link {shown} leads out of the sandbox") from None
+        if member.issym():
+            # With `..` only at its start, a target cannot climb out by way of another link.
+            member.linkname = posixpath.normpath(member.linkname)
+            target = PurePosixPath(member.linkname)
+            if target.is_absolute() or target.parts.count("..") > member.name.count("/"):
+                raise Invalid(f"the link {shown} leads out of the sandbox")
+        yield member
 
 
 class _Tree:
-    """Links come last, so nothing is written through one, whatever the filter may miss."""
+    """Links come last, so nothing is written through one, and each lies in a real directory."""
 
     def __init__(self, root: Path, owner: Owner | None) -> None:
         self._root = root
@@ -95,8 +97,6 @@ class _Tree:
 
     def add_links(self) -> None:
         for member in self._links:
-            if PurePosixPath(member.linkname).parts.count("..") > member.name.count("/"):
-                raise Invalid(f"the link {member.name[:200]!r} leads out of the sandbox")
             (self._root / member.name).symlink_to(member.linkname)
             self._hand_over(self._root / member.name)
 
