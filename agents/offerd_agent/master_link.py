@@ -67,6 +67,10 @@ class MasterLink:
                 self.registered, pause_seconds = False, masters.failed(failure)
                 await asyncio.sleep(0 if is_urgent else pause_seconds)
 
+    @property
+    def _may_fail_over(self) -> bool:
+        return self.masters.are_several or self.dialogue.terms.elected
+
     def _log(self, failure: Unreachable) -> None:
         """Each cause once, and none loudly that an election explains."""
         electing = isinstance(failure, _Declined) and self.masters.seconds_lost < EAGER_SECONDS
@@ -79,12 +83,12 @@ class MasterLink:
 
     async def _try(self, address: str) -> Unreachable | None:
         """Serve one stream for as long as it lasts, and return why it ended. None: open it anew."""
-        connection, pings = self.masters.connection, self.masters.are_several
+        connection, pings = self.masters.connection, self._may_fail_over
         try:
             async with rpc.open_async_channel(address, connection, pings, bulky=False) as channel:
                 call = AgentServiceStub(channel).Connect(metadata=rpc.credentials(connection))
                 first = await self._register(call, address)
-                if self.masters.are_several and not pings:
+                if self._may_fail_over and not pings:
                     return None  # A channel cannot start to ping once it is open.
                 await self._serve(call, address, first)
         except grpc.RpcError as failure:
@@ -158,6 +162,7 @@ class MasterLink:
 
     def _obey(self, message: ConnectResponse, reads: OutputReads) -> None:
         self.masters.spread_seconds = message.spread_seconds
+        self.masters.learn(message.masters)
         self.dialogue.obey(message, clock_ms())
         for read in message.reads:
             reads.add(read)

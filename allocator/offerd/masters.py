@@ -15,6 +15,7 @@ ConnectionLike = Connection | str | os.PathLike[str] | None
 
 EAGER_SECONDS = 15.0  # An election is over by then, so what lasts longer is an outage.
 ELECTION_SECONDS = 10.0  # How long a new client waits for masters that have no leader.
+_MOST_LEARNED = 9  # Each that is gone for good slows every round.
 _FIRST_PAUSE, _EAGER_PAUSE, _LONGEST_PAUSE = 0.05, 0.4, 5.0
 
 
@@ -67,11 +68,16 @@ class Masters:
 
     def reached(self, masters: Sequence[str] = ()) -> None:
         """`address` leads, and has listed `masters`."""
-        # A lone master's own name for itself may mean nothing here, as behind a tunnel.
-        self._learned = tuple(masters) if len(masters) > 1 else ()
+        self.learn(masters)
         self._failures, self._last_round, self._named = {}, {}, ""
         self.rounds, self._lost_at, self._pause = 0, None, _FIRST_PAUSE
         self._round_began = 0.0
+
+    def learn(self, masters: Sequence[str]) -> None:
+        """These run now. Those learned earlier are kept, as a master that stops may well return."""
+        if len(masters) > 1:  # A lone master's name for itself may mean nothing behind a tunnel.
+            known = tuple(dict.fromkeys([*masters, *self._learned]))
+            self._learned = known[: max(len(masters), _MOST_LEARNED)]
 
     def failed(self, error: Unreachable) -> float:
         """Move `address` on, and return the seconds to wait before trying it."""

@@ -111,7 +111,7 @@ class Link:
         try:
             async with rpc.open_async_channel(address, connection) as channel:
                 cluster = await self._check_token(channel)
-            pings = self._masters.are_several or len(cluster.masters) > 1
+            pings = self._masters.are_several or cluster.elected
             async with rpc.open_async_channel(address, connection, pings) as channel:
                 await self._subscribe(channel)
         except TimeoutError:
@@ -149,6 +149,8 @@ class Link:
                 for event in message.events:
                     if not self.connected:
                         self._subscribed(event.subscribed)
+                    elif event.HasField("masters_changed"):
+                        self._masters.learn(event.masters_changed.masters)
                     self._peer.receive(event)
                 silence.reschedule(loop.time() + rpc.MISSED_HEARTBEATS * self._heartbeat_seconds)
 

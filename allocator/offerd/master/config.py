@@ -64,6 +64,10 @@ class EtcdSettings(Model):
     user: str = ""
     password_file: Path | None = None
 
+    @property
+    def is_used(self) -> bool:
+        return bool(self.endpoints)
+
     @model_validator(mode="after")
     def _check_complete(self) -> Self:
         if (self.cert is None) != (self.key is None):

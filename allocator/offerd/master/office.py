@@ -3,14 +3,15 @@
 import asyncio
 import logging
 from collections.abc import Awaitable, Callable
-from dataclasses import replace
 
 from offerd.errors import Invalid, Unreachable
+from offerd.master.access.own_tokens import admit_masters, retire_other_masters
 from offerd.master.access.rate import RateLimit
 from offerd.master.clock import now_ms
 from offerd.master.config import MasterConfig
 from offerd.master.metrics import Metrics
 from offerd.master.shell import Shell, open_shell
+from offerd.master.slices import in_slices
 from offerd.master.stores.base import Member, Store
 from offerd.rpc import backoff_seconds
 from offerd.together import run_together
@@ -85,9 +86,9 @@ class Office:
         await run_together(shell.run(), self._take_office(shell))
 
     async def _take_office(self, shell: Shell) -> None:
-        self._admit_members(shell)
-        if not self.config.etcd.endpoints:
-            self._retire_other_masters(shell)
+        admit_masters(shell.registry, (self.member, *self.store.members))
+        if not self.config.etcd.is_used:
+            retire_other_masters(shell.registry, self.member)
         await shell.committed()
         self._shell, self.trouble = shell, ""
         self._end_opening()
@@ -97,7 +98,7 @@ class Office:
             shell.frameworks.keep_alive(shell.flush_soon),
             self._follow_store(shell),
             shell.adviser.run(),
-            shell.collect_garbage(),
+            shell.forget_expired(),
         )
 
     def _end_opening(self) -> None:
@@ -110,29 +111,8 @@ class Office:
             await self.store.news.wait()
             self.store.news.clear()
             self.store.check_lead()
-            self._admit_members(shell)
-
-    def _admit_members(self, shell: Shell) -> None:
-        """Every master's own connection files work with whichever of them leads."""
-        registry = shell.registry
-        for member in (self.member, *self.store.members):
-            for own in member.principals:
-                known = registry.principals.get(own.id)
-                if known is None or known.token_hash != own.token_hash:
-                    registry.put(replace(known, token_hash=own.token_hash) if known else own)
-                    registry.log(now_ms(), "", member.address, "admit_master", own.id, "")
-
-    def _retire_other_masters(self, shell: Shell) -> None:
-        """State from etcd has every master's tokens, and this one's under another name too."""
-        registry = shell.registry
-        own = {each.token_hash: registry.named(each.id) for each in self.member.principals}
-        for other in list(registry.principals.values()):
-            heir = own.get(other.token_hash)
-            if other.built_in and (heir is None or heir.id != other.id):
-                if heir:
-                    registry.put(replace(heir, unix_user=other.unix_user))
-                registry.remove(other)
-                registry.log(now_ms(), "", self.member.address, "remove_principal", other.id, "")
+            admit_masters(shell.registry, self.store.members)
+            await in_slices(shell.announce_masters())
 
     def _note(self, trouble: str, bug: Exception | None = None) -> None:
         if trouble != self.trouble:

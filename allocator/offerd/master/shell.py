@@ -33,7 +33,7 @@ from offerd.v1 import agent_pb2, framework_pb2
 
 _REPORTS_PER_HEARTBEAT = 3  # Answering every report would cost half as much again as taking it.
 _REPORT_BATCH_MS = 50
-_COLLECT_SECONDS = 600
+_FORGET_SECONDS = 600
 _PULSE_MS = 500  # While anyone is absent the master wakes this often, to notice its own stalls.
 
 _Commit = asyncio.Future[OfferdError | None]
@@ -71,6 +71,7 @@ class Shell:
         )
         self.frameworks = Peers(framework_pb2.SubscribeResponse, config.heartbeat_ms / 1000, 1)
         self.registered_at: dict[str, tuple[str, int]] = {}  # Each agent's boot, and its own clock.
+        self.spread_seconds = 0.0  # Over which agents should return, if they all lose this master.
         self.registry = Registry(records, self.keep)
         self.bundles = Bundles(records, self.keep)
         self.accounts = Accounts(records, self._note)
@@ -80,6 +81,7 @@ class Shell:
         self.adviser = Adviser(self)
         self.mesos = Subscribers(self)
         self._core = core
+        self._announced = self.masters
         self._delivery = Delivery(self.agents, self.frameworks, self.registry)
         self._loop = asyncio.get_running_loop()
         self._changes: dict[str, codec.Stored | None] = {}
@@ -100,6 +102,20 @@ class Shell:
     @property
     def masters(self) -> list[str]:
         return [member.address for member in self.store.members]
+
+    def announce_masters(self) -> Iterator[None]:
+        """If they have changed, tell one peer at each step. A new one is told as it connects."""
+        if (masters := self.masters) == self._announced:
+            return
+        self._announced = masters
+        for agent_id in list(self.agents.streams):
+            self.agents.draft(agent_id).masters[:] = masters
+            self.flush_soon()
+            yield
+        for framework_id in list(self.frameworks.streams):
+            self.frameworks.draft(framework_id).events.add().masters_changed.masters[:] = masters
+            self.flush_soon()
+            yield
 
     def take_report(self, agent_id: str, report: agent_pb2.LoadReport) -> None:
         """Nobody waits for its answer, so reports are applied together, before the next round."""
@@ -127,9 +143,9 @@ class Shell:
     def _note(self, record: codec.Stored, kept: bool) -> None:
         self._changes[codec.key_of(record)] = record if kept else None
 
-    async def collect_garbage(self) -> None:
+    async def forget_expired(self) -> None:
         while True:
-            await asyncio.sleep(_COLLECT_SECONDS)
+            await asyncio.sleep(_FORGET_SECONDS)
             self.bundles.collect(self.state, now_ms())
             self.accounts.collect(now_ms())
             for agent_id in self.registered_at.keys() - self.state.agents.by_id.keys():

@@ -23,12 +23,11 @@ _SLICE_STREAMS = 50
 class Stream(Generic[Outgoing]):
     """Messages are drafted as things happen, sealed as a commit starts, and released after it."""
 
-    def __init__(self, message_type: type[Outgoing]) -> None:
+    def __init__(self, new_message: Callable[[], Outgoing]) -> None:
         self.beats = self.silent_beats = 0
         self.phase = 0.0  # How far into each beat its turn comes. It never moves.
         self.most_bytes = MAX_BACKLOG_BYTES
-        self.stamp: dict[str, Any] = {}  # Fields that every message carries.
-        self._message_type = message_type
+        self.new_message = new_message  # It may fill in fields that every message carries.
         self._drafts: list[Outgoing] = []
         self._draft_bytes = 0
         self._sealed: list[Outgoing] = []
@@ -42,7 +41,7 @@ class Stream(Generic[Outgoing]):
     def draft(self, extra_bytes: int = 0) -> Outgoing:
         """The message to add one item to."""
         if self._draft_bytes >= len(self._drafts) * BATCH_BYTES:
-            self._drafts.append(self._message_type(**self.stamp))
+            self._drafts.append(self.new_message())
         self._draft_bytes += _ITEM_BYTES + extra_bytes
         return self._drafts[-1]
 

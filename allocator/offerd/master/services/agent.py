@@ -1,31 +1,26 @@
-"""The agents' stream."""
+"""Admits agents, and sees them off. `agent_session` has what passes in between."""
 
 import logging
-from functools import partial
 from weakref import WeakKeyDictionary
 
 from offerd import wire
 from offerd.core import events
 from offerd.core.books.records import AgentInfo
 from offerd.core.names import check_name
-from offerd.core.status import TaskState, shows_a_start
 from offerd.errors import Conflict, Forbidden, Invalid, NotYet, Superseded
 from offerd.master.access.records import Kind, hash_secret
 from offerd.master.clock import now_ms
 from offerd.master.office import Office
+from offerd.master.services.agent_session import AgentSession
 from offerd.master.services.guard import Call, Service, rpc
 from offerd.master.shell import Shell
-from offerd.master.streams import Stream
 from offerd.v1 import agent_pb2, agent_pb2_grpc
-from offerd.version import VERSION
 
 log = logging.getLogger(__name__)
 
 _AGENT_ID_DIGITS = 32
 _LONGEST_DELAY_MS = 600_000  # Further back than this, the clock was reset.
 _CONTEST_REPORTS = 12  # Three times as long as the stream of a dead host lasts.
-_REGISTRATIONS_PER_SECOND = 1000  # About as many as a master can take.
-_SPREADS_PER_LEASE = 6
 
 
 class AgentService(Service, agent_pb2_grpc.AgentServiceServicer):
@@ -44,23 +39,16 @@ class AgentService(Service, agent_pb2_grpc.AgentServiceServicer):
         if known := shell.state.agents.by_id.get(info.id):  # It would inherit that agent's tasks.
             _check_identity(call, known.info.name)
         _check_cluster(shell, first.register.cluster_id)
-        boot_id, clock_ms = shell.registered_at.get(info.id, ("", 0))
-        if boot_id == info.boot_id and 0 < clock_ms - first.clock_ms < _LONGEST_DELAY_MS:
-            # Its list of launches is old, and those that it lacks would be taken as lost.
-            raise Superseded("the agent has registered again since it sent this")
+        _check_not_delayed(shell, info, first.clock_ms)
         if known:
             self._check_not_a_copy(shell, known.info, info)
         shell.apply(events.AgentRegistered(info, first.register.launch_ids))
         _log_strays(shell, info, first)
         shell.registered_at[info.id] = info.boot_id, first.clock_ms
         stream = shell.agents.attach(info.id)
-        receive = partial(_receive, shell, info.id, stream)
         log.info("agent connected", extra={"agent": info.name, "resources": str(info.resources)})
         try:
-            _stamp(shell, stream, first)
-            shell.agents.draft(info.id).registered.CopyFrom(_terms(shell))
-            receive(first)
-            await stream.run(call.context, receive)
+            await AgentSession(shell, info.id).run(stream, call.context, first)
         finally:
             stream.close(None)
             if shell.agents.detach(info.id, stream):
@@ -95,6 +83,13 @@ def _check_cluster(shell: Shell, cluster_id: str) -> None:
         )
 
 
+def _check_not_delayed(shell: Shell, info: AgentInfo, sent_ms: int) -> None:
+    """An old registration lacks later launches, which would be taken as lost."""
+    boot_id, latest_ms = shell.registered_at.get(info.id, ("", 0))
+    if boot_id == info.boot_id and 0 < latest_ms - sent_ms < _LONGEST_DELAY_MS:
+        raise Superseded("the agent has registered again since it sent this")
+
+
 def _log_strays(shell: Shell, info: AgentInfo, first: agent_pb2.ConnectRequest) -> None:
     ended = {u.launch_id for u in first.updates if wire.decode_status(u.status).state.terminal}
     for launch_id in sorted(shell.state.agents.by_id[info.id].strays - ended):
@@ -120,67 +115,6 @@ def _part(shell: Shell, info: AgentInfo, transient: bool) -> None:
         log.info("agent left", extra={"agent": info.name})
     else:
         log.warning("agent disconnected", extra={"agent": info.name})
-
-
-def _terms(shell: Shell) -> agent_pb2.Registered:
-    lending = shell.config.lending
-    return agent_pb2.Registered(
-        epoch=shell.state.epoch,
-        cluster_id=shell.cluster_id,
-        version=VERSION,
-        report_seconds=shell.config.report_ms / 1000,
-        heartbeat_seconds=shell.agents.heartbeat_seconds,
-        window_seconds=shell.config.gate.window_ms / 1000,
-        lease_seconds=shell.config.lease_ms / 1000,
-        masters=shell.masters,
-        lending=agent_pb2.LendingTerms(
-            window_seconds=lending.window_ms / 1000,
-            cpus_threshold=lending.cpus.threshold,
-            mem_threshold=lending.mem.threshold,
-            cpu_pressure_seconds=lending.cpu_pressure_ms / 1000,
-            grace_seconds=lending.grace_ms / 1000,
-            gate_mode=shell.config.gate.mode,
-        ),
-    )
-
-
-def _stamp(
-    shell: Shell, stream: Stream[agent_pb2.ConnectResponse], latest: agent_pb2.ConnectRequest
-) -> None:
-    longest_seconds = shell.config.lease_ms / 1000 / _SPREADS_PER_LEASE
-    spread_seconds = min(len(shell.state.agents) / _REGISTRATIONS_PER_SECOND, longest_seconds)
-    stream.stamp = {"heard_clock_ms": latest.clock_ms, "spread_seconds": spread_seconds}
-
-
-def _receive(
-    shell: Shell,
-    agent_id: str,
-    stream: Stream[agent_pb2.ConnectResponse],
-    message: agent_pb2.ConnectRequest,
-) -> None:
-    _stamp(shell, stream, message)
-    if message.renew_lease:
-        shell.agents.draft(agent_id).heard_clock_ms = message.clock_ms
-        shell.flush_soon()
-    for said in message.executor_messages:  # Before the update that tells of its executor's end.
-        shell.apply(events.ExecutorSpoke(agent_id, said.launch_id, said.data))
-    for update in message.updates:
-        status, usage = wire.decode_status(update.status), wire.decode_usage(update.usage)
-        event = events.LaunchUpdated(agent_id, update.launch_id, status, usage)
-        _time_launch(shell, event)
-        shell.apply(event)
-    if message.HasField("load"):
-        shell.take_report(agent_id, message.load)
-    for chunk in message.output:
-        shell.output_reads.receive(agent_id, chunk)
-    for piece in message.files:
-        shell.file_reads.receive(agent_id, piece)
-
-
-def _time_launch(shell: Shell, event: events.LaunchUpdated) -> None:
-    task = shell.state.tasks.get(event.launch_id)
-    if task and task.status.state is TaskState.STAGING and shows_a_start(event.status):
-        shell.metrics.launch_seconds.observe((now_ms() - task.launched_ms) / 1000)
 
 
 def _decode_info(message: agent_pb2.Register) -> AgentInfo:

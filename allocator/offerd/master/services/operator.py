@@ -31,6 +31,7 @@ class OperatorService(
             shared_paths=config.shared_paths,
             gate_mode=config.gate.mode,
             masters=call.shell.masters,
+            elected=config.etcd.is_used,
             principal=principal.id,
             kind=principal.kind,
             roles=principal.roles,
