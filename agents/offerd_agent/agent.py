@@ -14,11 +14,10 @@ from offerd.connection import Connection
 from offerd.core.names import check_name
 from offerd.core.resources import parse_attributes
 from offerd.masters import ConnectionLike, Masters
-from offerd.together import first_to_end, running
+from offerd.together import Loop, first_to_end, running
 from offerd.v1.agent_pb2 import Register
 from offerd.version import VERSION
 from offerd.wire import encode_resources
-from offerd_agent.collector import Collector, Retention
 from offerd_agent.config import AgentConfig, parse_seconds, parse_size
 from offerd_agent.detect import advertised_resources, declared_resources
 from offerd_agent.dialogue import Dialogue
@@ -39,6 +38,7 @@ from offerd_agent.load.sampler import Sampler
 from offerd_agent.loans import Loans, send_as_firm
 from offerd_agent.master_link import MasterLink
 from offerd_agent.orders import Orders
+from offerd_agent.retention import Collector, Retention
 from offerd_agent.shipping.staging import Staging
 from offerd_agent.signals.feed import Feed, parse_command
 from offerd_agent.signals.idle import find_idle_clock
@@ -65,14 +65,7 @@ async def run_agent(config: AgentConfig, connection: ConnectionLike) -> None:
     keep_bytes = parse_size("--keep-size", config.keep_size) if config.keep_size else 0
     signals = Signals(Feed(parse_command(config.collector)), find_idle_clock(), config.host_parts)
     gpus = GpuPool(own_devices(declared, config))
-    identity = Register(
-        name=check_name("agent name", config.name or socket.gethostname()),
-        hostname=config.hostname and check_hostname(config.hostname),
-        attributes=gpu_attributes(gpus.devices) | parse_attributes(config.attributes),
-        version=VERSION,
-        boot_id=boot_id() or str(psutil.boot_time()),
-        transient=config.stop_tasks_on_exit,
-    )
+    identity = _identity(config, gpus)
     with claim(config.work_dir, users.switches) as work_dir:
         host = config.host or find_host()
         resources = advertised_resources(declared, config, host.capacity, len(gpus.devices))
@@ -98,15 +91,37 @@ async def run_agent(config: AgentConfig, connection: ConnectionLike) -> None:
         try:
             await _attach(launcher, launches, collector)
             await gpus.look_for_outsiders(launcher.pid)
-            loans = Loans(config, host, resources, launches)
+            loans = Loans(config, work_dir, host, resources, launches)
             with Meter(host, config, launcher) as meter, closing(loans), closing(signals):
                 sampler = Sampler(meter, launches.requests, gpus, news)
                 sampler.watchers = (loans, signals)
                 dialogue = Dialogue(identity, launches, executors)
                 link = MasterLink(masters, dialogue, work_dir, sampler, loans, news)
-                await _serve(link, launcher, collector, executors, config)
+                stop_tasks = partial(_stop_tasks, launches, link)
+                await _serve(
+                    _follow(launcher, launches, collector),
+                    launches.gpus.run(launcher, sampler.ask_for_report),
+                    Staging(work_dir, masters, launches).run(),
+                    collector.run(),
+                    executors.run(),
+                    sampler.run(),
+                    link.run(),
+                    last_act=stop_tasks if config.stop_tasks_on_exit else None,
+                )
         finally:
             await launcher.close(wait_for_exit=config.stop_tasks_on_exit or not launches.live)
+
+
+def _identity(config: AgentConfig, gpus: GpuPool) -> Register:
+    """As far as it is known without the work directory."""
+    return Register(
+        name=check_name("agent name", config.name or socket.gethostname()),
+        hostname=config.hostname and check_hostname(config.hostname),
+        attributes=gpu_attributes(gpus.devices) | parse_attributes(config.attributes),
+        version=VERSION,
+        boot_id=boot_id() or str(psutil.boot_time()),
+        transient=config.stop_tasks_on_exit,
+    )
 
 
 async def _attach(launcher: LauncherLink, launches: Launches, collector: Collector) -> None:
@@ -129,33 +144,17 @@ async def _follow(launcher: LauncherLink, launches: Launches, collector: Collect
         await _attach(launcher, launches, collector)
 
 
-async def _serve(
-    link: MasterLink,
-    launcher: LauncherLink,
-    collector: Collector,
-    executors: Executors,
-    config: AgentConfig,
-) -> None:
-    launches = link.dialogue.launches
-    loops = (  # If one ends, so does the agent.
-        _follow(launcher, launches, collector),
-        launches.gpus.run(launcher, link.sampler.ask_for_report),
-        Staging(link.work_dir, link.masters, launches).run(),
-        collector.run(),
-        executors.run(),
-        link.sampler.run(),
-        link.run(),
-    )
+async def _serve(*loops: Loop, last_act: Callable[[], Loop] | None) -> None:
+    """If one of the loops ends, so does the agent. The others go on during the last act."""
     async with running(*loops) as tasks:
         try:
             await first_to_end(tasks)
         finally:
-            if config.stop_tasks_on_exit:
-                await _stop_tasks(link)
+            if last_act:
+                await last_act()
 
 
-async def _stop_tasks(link: MasterLink) -> None:
-    launches = link.dialogue.launches
+async def _stop_tasks(launches: Launches, link: MasterLink) -> None:
     launches.stop_all()
     await _wait_while(lambda: bool(launches.live), _STOP_SECONDS)
     await _wait_while(lambda: link.registered and bool(launches.ended), _FAREWELL_SECONDS)

@@ -19,8 +19,8 @@ def check_connection_file(named: str | os.PathLike[str] | None) -> None:
         raise Invalid(f"any task could read the agent's token; run `chmod 600 {path}`")
     if details.st_uid != os.geteuid() or details.st_mode & (stat.S_IRGRP | stat.S_IROTH):
         log.warning(
-            "a task may be able to read the agent's token; give the file to root, with mode 600",
-            extra={"file": str(path)},
+            "a task may be able to read the agent's token; "
+            f"run `chown root {path}; chmod 600 {path}`"
         )
 
 
@@ -33,7 +33,7 @@ def open_way_to_sandboxes(root: Path) -> None:
     root.chmod(stat.S_IMODE(details.st_mode) | stat.S_IXGRP | stat.S_IXOTH)
     if closed := _closed_parent(root):
         log.warning(
-            "tasks may not reach their sandboxes; choose a --work-dir such as /var/lib/offerd",
+            "tasks may not reach their sandboxes; use a --work-dir such as /var/lib/offerd/agent",
             extra={"closed_directory": str(closed)},
         )
 

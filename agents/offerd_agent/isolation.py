@@ -8,10 +8,10 @@ from pathlib import Path
 
 from offerd.errors import Invalid
 from offerd_agent.launcher.cgroup import CONTROLLERS_V1, CONTROLLERS_V2, CgroupV2
+from offerd_agent.launcher.cgroup_trees import CgroupTree
 from offerd_agent.launcher.protocol import Message
 from offerd_agent.launcher.request import Request
-from offerd_agent.launcher.trees import Tree
-from offerd_agent.load.cgroup import lineage
+from offerd_agent.own_cgroups import V2, own_cgroups
 from offerd_agent.workdir import WorkDir
 
 log = logging.getLogger(__name__)
@@ -38,13 +38,15 @@ def choose_isolation(mode: str, work_dir: WorkDir, proc: Path = Path("/proc/self
     if mode == "process":
         return Isolation()
     digest = hashlib.sha256(os.fsencode(work_dir.root / work_dir.agent_id)).hexdigest()
+    name = f"offerd-{digest[:12]}"
     try:
-        place = _find_place(proc) | {"name": f"offerd-{digest[:12]}"}
+        place = _find_place(proc) | {"name": name}
         _try_out(place)
     except _Unusable as error:
         cause = str(error)
     except OSError as error:
-        cause = f"cannot write to {error.filename}: {error.strerror}"
+        where = str(error.filename).partition(f"/{name}")[0]  # The trial's own are gone by now.
+        cause = f"cannot make cgroups in {where}: {error.strerror}"
     else:
         return Isolation(place)
     if mode == "cgroup":
@@ -57,10 +59,10 @@ def choose_isolation(mode: str, work_dir: WorkDir, proc: Path = Path("/proc/self
 
 
 def _find_place(proc: Path) -> Message:
-    own = {controller: lineage(proc, controller) for controller in CONTROLLERS_V1}
+    own = {controller: own_cgroups(proc, controller) for controller in CONTROLLERS_V1}
     if all(own.values()):
         return {"version": 1, "directories": {key: str(groups[0]) for key, groups in own.items()}}
-    if not (groups := lineage(proc, "")):
+    if not (groups := own_cgroups(proc, V2)):
         missing = [controller for controller, groups in own.items() if not groups]
         raise _Unusable(f"neither cgroup v2 nor v1's {', '.join(missing)} is mounted")
     base = groups[0].parent if groups[0].name == LEAF else groups[0]
@@ -85,7 +87,7 @@ def _check_own(base: Path) -> None:
 
 
 def _try_out(place: Message) -> None:
-    tree = Tree(place | {"name": f"{place['name']}-trial"})
+    tree = CgroupTree(place | {"name": f"{place['name']}-trial"})
     try:
         tree.create()
         tree.add("task", Request(cpus=1, mem_mib=64), max_processes=1)

@@ -123,8 +123,10 @@ class LauncherLink:
         self.pid, self._writer = hello["pid"], writer
         self._unsent.insert(0, {"kind": "attach", "stop_on_detach": self._stop_on_detach})
         self._flush()
-        log.info("attached to the launcher", extra={"pid": self.pid, "version": hello["version"]})
+        log.debug("attached to the launcher", extra={"pid": self.pid, "version": hello["version"]})
         launches: list[Message] = hello["launches"]
+        if running := sum(each["kind"] == "started" for each in launches):
+            log.info("took over an earlier agent's tasks", extra={"tasks": running})
         return launches
 
     def _flush(self) -> None:
@@ -148,6 +150,7 @@ class LauncherLink:
 def _check_protocol(hello: Message) -> None:
     if hello["protocol"] != PROTOCOL:
         raise OfferdError(
-            f"the running launcher (process {hello['pid']}, offerd {hello['version']}) cannot work "
-            f"with this agent (offerd {VERSION}); it exits when its tasks have ended"
+            f"this work directory's tasks run under offerd {hello['version']} (process "
+            f"{hello['pid']}), which offerd {VERSION} cannot take over from; "
+            "start that version, or wait until they have ended"
         )

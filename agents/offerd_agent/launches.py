@@ -6,18 +6,15 @@ It does no I/O: orders for the launcher leave through `send`, and time is an arg
 import logging
 from collections import OrderedDict
 from collections.abc import Callable, Iterable
-from typing import NamedTuple
 
-from offerd.core.resources import MILLI, Quantities
 from offerd.core.status import Reason, Status, TaskState, Usage
 from offerd.errors import Invalid
 from offerd.v1.agent_pb2 import Launch
-from offerd.wire import decode_resources
 from offerd_agent.gpus.queue import GpuQueue
 from offerd_agent.launcher.lease import Lease
 from offerd_agent.launcher.protocol import Message
 from offerd_agent.launcher.request import Request
-from offerd_agent.outcomes import EXPIRED, LOST, status_of
+from offerd_agent.outcomes import EXPIRED, LOST, start_failed, status_of
 
 log = logging.getLogger(__name__)
 
@@ -27,19 +24,6 @@ _STAGING = Status(TaskState.STAGING)
 _NEVER_STARTED = Status(TaskState.KILLED, None, Reason.KILLED, "killed while it waited for a GPU")
 _NEVER_UNPACKED = Status(TaskState.KILLED, None, Reason.KILLED, "killed while its files arrived")
 _UNKNOWN = Status(TaskState.KILLED, None, Reason.UNKNOWN_TASK, "killed before it reached the agent")
-
-
-class Prepared(NamedTuple):
-    order: Message
-    gpu_milli: int
-
-
-def request_of(launch: Launch) -> Request:
-    return _request(decode_resources(launch.resources).quantities, launch.revocable)
-
-
-def _request(milli: Quantities, revocable: bool) -> Request:
-    return Request(milli.get("cpus", 0) / MILLI, milli.get("mem", 0) / MILLI, revocable)
 
 
 class Launches:
@@ -57,7 +41,8 @@ class Launches:
         self.requests: dict[str, Request] = {}  # Of the live ones.
         self.dying: set[str] = set()  # The live ones that were killed or evicted.
         self.leased: set[str] = set()  # The live ones that may run at most once.
-        self.unpacking: dict[str, Prepared] = {}  # The live ones that wait for their bundle.
+        self.unpacking: dict[str, Message] = {}  # The orders of those that wait for a bundle.
+        # For staging, for those who wait for output, and for executors.
         self.on_bundle: Callable[[Launch], None] = lambda launch: None
         self.on_end: Callable[[str], None] = lambda launch_id: None
         self.on_outcome: Callable[[str, Status], None] = lambda launch_id, status: None
@@ -66,7 +51,7 @@ class Launches:
         self._send = send
         self._on_news = on_news
         self._acknowledged: OrderedDict[str, None] = OrderedDict()
-        self._entrusted: set[str] = set()
+        self._entrusted: set[str] = set()  # To a launcher that has died.
         self._lease = Lease()
         self._stopping = False
 
@@ -81,7 +66,24 @@ class Launches:
         self.live[launch_id] = _STAGING
 
     def report(self, launch_id: str, status: Status) -> None:
-        self._update(launch_id, status)
+        """Every change of a launch passes here. Its first outcome stands."""
+        if launch_id in self.ended:
+            return
+        log.debug("launch changed", extra={"launch_id": launch_id, "state": status.state})
+        self.unsent[launch_id] = status
+        self._on_news()
+        if not status.state.terminal:
+            self.live[launch_id] = status
+        else:
+            self.live.pop(launch_id, None)
+            self.ended[launch_id] = status
+            self.requests.pop(launch_id, None)
+            self.dying.discard(launch_id)
+            self.leased.discard(launch_id)
+            self.unpacking.pop(launch_id, None)
+            self.gpus.release(launch_id)
+            self.on_end(launch_id)
+            self.on_outcome(launch_id, status)
 
     def start(self, launch: Launch, now_ms: int) -> None:
         launch_id = launch.launch_id
@@ -89,61 +91,56 @@ class Launches:
             return
         if launch.command.at_most_once:
             if self._lease.is_over(now_ms):
-                self._update(launch_id, EXPIRED)
+                self.report(launch_id, EXPIRED)
                 return
             self.leased.add(launch_id)
             self._pass_lease_on()
         try:
-            milli = decode_resources(launch.resources).quantities
-            request = _request(milli, launch.revocable)
-            order = self._start_order(launch) | {"request": request}
-            prepared = Prepared(order, milli.get("gpus", 0))
-            if launch.bundle:
-                self.unpacking[launch_id] = prepared
-                self.on_bundle(launch)
-            else:
-                self._pass_on(prepared)
-            self.live[launch_id] = _STAGING
-            self.requests[launch_id] = request
+            order = self._start_order(launch)
         except Invalid as error:
-            self._fail(launch_id, str(error))
+            self.report(launch_id, start_failed(str(error)))
+            return
+        self.live[launch_id] = _STAGING
+        self.requests[launch_id] = order["request"]
+        if order["shipped"]:
+            self.unpacking[launch_id] = order
+            self.on_bundle(launch)
+        else:
+            self._pass_on(order)
 
     def on_unpacked(self, launch_id: str, failure: str = "") -> None:
-        prepared = self.unpacking.pop(launch_id, None)
-        if prepared and failure:
-            self._fail(launch_id, failure)
-        elif prepared:
-            try:
-                self._pass_on(prepared)
-            except Invalid as error:
-                self._fail(launch_id, str(error))
+        order = self.unpacking.pop(launch_id, None)
+        if order and failure:
+            self.report(launch_id, start_failed(failure))
+        elif order:
+            self._pass_on(order)
 
     def renew(self, lease: Lease, now_ms: int) -> None:
         if lease.heard_ms < self._lease.heard_ms or lease == self._lease:
             return
         if self._lease.is_over(now_ms):  # The master may have given these up meanwhile.
             for launch_id in [each for each in self._held_back() if each in self.leased]:
-                self._update(launch_id, EXPIRED)
+                self.report(launch_id, EXPIRED)
         self._lease = lease
         self._pass_lease_on()
 
-    def kill(self, launch_id: str, most_grace_seconds: float | None = None) -> None:
+    def kill(self, launch_id: str, max_grace_seconds: float | None = None) -> None:
         """A repeat can shorten the grace period that has begun."""
         if launch_id in self.gpus.waiting:
-            self._update(launch_id, _NEVER_STARTED)
+            self.report(launch_id, _NEVER_STARTED)
         elif launch_id in self.unpacking:
-            self._update(launch_id, _NEVER_UNPACKED)
+            self.report(launch_id, _NEVER_UNPACKED)
         elif launch_id in self.live:
-            self._stop(launch_id, most_grace_seconds)
+            self._stop(launch_id, max_grace_seconds)
         elif launch_id not in self.ended:
-            self._update(launch_id, _UNKNOWN)
+            self.report(launch_id, _UNKNOWN)
 
-    def evict(self, launch_id: str, message: str, most_grace_seconds: float) -> None:
+    def evict(self, launch_id: str, message: str, max_grace_seconds: float) -> None:
         """One that is already dying keeps its cause, and only its grace period can shrink."""
         if launch_id in self.gpus.waiting or launch_id in self.unpacking:
-            self._update(launch_id, Status(TaskState.KILLED, None, Reason.EVICTED, message))
+            self.report(launch_id, Status(TaskState.KILLED, None, Reason.EVICTED, message))
         elif launch_id in self.live:
-            self._stop(launch_id, most_grace_seconds, eviction=message)
+            self._stop(launch_id, max_grace_seconds, eviction=message)
 
     def stop_all(self) -> None:
         self._stopping = True
@@ -176,7 +173,7 @@ class Launches:
             self._entrusted.discard(event["id"])
             self.on_event(event)
         for launch_id in sorted(self._entrusted):
-            self._update(launch_id, LOST)
+            self.report(launch_id, LOST)
         self._entrusted.clear()
         self._pass_lease_on()
 
@@ -194,46 +191,27 @@ class Launches:
             self.dying.add(event["id"])
         if usage := event.get("usage"):
             self.usage[event["id"]] = Usage(**usage)
-        self._update(event["id"], status_of(event))
+        self.report(event["id"], status_of(event))
 
     def _held_back(self) -> list[str]:
         """The live ones that the launcher has yet to hear of."""
         return [*self.unpacking, *self.gpus.waiting]
 
-    def _pass_on(self, prepared: Prepared) -> None:
-        if prepared.gpu_milli:
-            self.gpus.add(*prepared)
-        else:
-            self._send(prepared.order)
+    def _pass_on(self, order: Message) -> None:
+        if not order["gpu_milli"]:
+            self._send(order)
+            return
+        try:
+            self.gpus.add(order)
+        except Invalid as error:
+            self.report(order["id"], start_failed(str(error)))
 
-    def _fail(self, launch_id: str, message: str) -> None:
-        self._update(launch_id, Status(TaskState.FAILED, 126, Reason.START_FAILED, message))
-
-    def _stop(self, launch_id: str, most_grace_seconds: float | None, **cause: str) -> None:
+    def _stop(self, launch_id: str, max_grace_seconds: float | None, **cause: str) -> None:
         self.dying.add(launch_id)
-        order = {"kind": "kill", "id": launch_id, "most_grace_seconds": most_grace_seconds}
+        order = {"kind": "kill", "id": launch_id, "max_grace_seconds": max_grace_seconds}
         self._send(order | {"cause": cause})
 
     def _pass_lease_on(self) -> None:
         """A new agent has none yet, and the launcher keeps to the one that it has."""
         if self.leased and self._lease.length_ms:
             self._send({"kind": "lease"} | self._lease._asdict())
-
-    def _update(self, launch_id: str, status: Status) -> None:
-        if launch_id in self.ended:
-            return
-        log.debug("launch changed", extra={"launch_id": launch_id, "state": status.state})
-        self.unsent[launch_id] = status
-        self._on_news()
-        if not status.state.terminal:
-            self.live[launch_id] = status
-        else:
-            self.live.pop(launch_id, None)
-            self.ended[launch_id] = status
-            self.requests.pop(launch_id, None)
-            self.dying.discard(launch_id)
-            self.leased.discard(launch_id)
-            self.unpacking.pop(launch_id, None)
-            self.gpus.release(launch_id)
-            self.on_end(launch_id)
-            self.on_outcome(launch_id, status)

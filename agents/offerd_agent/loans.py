@@ -18,6 +18,7 @@ from offerd_agent.load.host import Host
 from offerd_agent.load.source import Load
 from offerd_agent.load.split import SplitHost
 from offerd_agent.load.window import Sample, Window
+from offerd_agent.workdir import WorkDir
 
 log = logging.getLogger(__name__)
 
@@ -34,12 +35,17 @@ _UNTIL_A_MASTER_SPEAKS = LendingTerms(
 
 class Loans:
     def __init__(
-        self, config: AgentConfig, host: Host, advertised: Resources, launches: Launches
+        self,
+        config: AgentConfig,
+        work_dir: WorkDir,
+        host: Host,
+        advertised: Resources,
+        launches: Launches,
     ) -> None:
         is_split = config.host_parts > 1 and config.outside_load is None
         self._launches = launches
         self._advertised_cpus = advertised.quantities.get("cpus", 0) / MILLI
-        self._archive = Archive(config.work_dir / "history.json")
+        self._archive = Archive(work_dir.history)
         self._split = SplitHost(host, config.host_parts) if is_split else None
         self._terms = _UNTIL_A_MASTER_SPEAKS
         self._history = LoadHistory(self._terms.window_seconds)

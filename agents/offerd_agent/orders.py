@@ -4,11 +4,14 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import lru_cache
 
+from offerd.core.resources import MILLI, Quantities
+from offerd.errors import Invalid
 from offerd.v1.agent_pb2 import Launch
-from offerd.wire import decode_command
+from offerd.wire import decode_command, decode_resources
 from offerd_agent.config import MAX_PROCESSES
 from offerd_agent.gpus.inventory import VISIBLE
 from offerd_agent.launcher.protocol import Message
+from offerd_agent.launcher.request import Request
 from offerd_agent.users import Account, TaskUsers, login_environment
 from offerd_agent.workdir import WorkDir, check_launch_id
 
@@ -31,9 +34,9 @@ class Orders:
     def start(self, launch: Launch) -> Message:
         launch_id = check_launch_id(launch.launch_id)
         command = decode_command(launch.command)
-        account = self.users.choose(launch.unix_user)
+        account = self.account_for(launch)
+        milli = decode_resources(launch.resources).quantities
         sandbox = self.work_dir.sandbox(launch_id)
-        output = self.work_dir.output(launch_id)
         own = {
             "OFFERD_SANDBOX": sandbox,
             "OFFERD_AGENT": self.agent_name,
@@ -47,9 +50,11 @@ class Orders:
             "env": {**self._login(account), **command.env, **own},
             "cwd": command.cwd or sandbox,
             "user": account and account._asdict(),
-            # The launcher makes this directory, and a bundle's sandbox is there already.
-            "sandbox": f"{output}/unpacked" if launch.bundle else sandbox,
-            "output": output,
+            "request": _request(milli, launch.revocable),
+            "gpu_milli": milli.get("gpus", 0),
+            "sandbox": sandbox,
+            "shipped": bool(launch.bundle),
+            "output": self.work_dir.output(launch_id),
             "max_output_bytes": self.max_output_bytes,
             "signal": command.kill_signal,
             "grace_seconds": command.kill_grace_seconds,
@@ -57,3 +62,18 @@ class Orders:
             "cgroups": self.cgroups,
             "max_processes": self.max_processes,
         } | (_EXECUTOR if launch.HasField("execution") else {})
+
+    def account_for(self, launch: Launch) -> Account | None:
+        """None: the agent's own user."""
+        try:
+            return self.users.choose(launch.unix_user)
+        except Invalid as error:
+            raise Invalid(f"agent {self.agent_name}: {error}") from None
+
+
+def request_of(launch: Launch) -> Request:
+    return _request(decode_resources(launch.resources).quantities, launch.revocable)
+
+
+def _request(milli: Quantities, revocable: bool) -> Request:
+    return Request(milli.get("cpus", 0) / MILLI, milli.get("mem", 0) / MILLI, revocable)

@@ -4,6 +4,7 @@ import signal
 from dataclasses import replace
 
 from offerd.core.status import Reason, Status, TaskState
+from offerd_agent.launcher.failures import CANNOT_RUN
 from offerd_agent.launcher.protocol import Message
 
 RUNNING = Status(TaskState.RUNNING)
@@ -11,6 +12,10 @@ LOST = Status(TaskState.LOST, None, Reason.LAUNCHER_LOST, "the launcher died, or
 EXPIRED = Status(TaskState.LOST, None, Reason.LEASE_EXPIRED, "no master renewed its lease in time")
 _FINISHED = Status(TaskState.FINISHED, 0, Reason.EXITED)
 _HOST_OUT_OF_MEMORY = "killed by the kernel within its own limit: the host ran out of memory"
+
+
+def start_failed(message: str, exit_code: int = CANNOT_RUN) -> Status:
+    return Status(TaskState.FAILED, exit_code, Reason.START_FAILED, message)
 
 
 def status_of(event: Message) -> Status:
@@ -43,7 +48,7 @@ def status_of(event: Message) -> Status:
         case {"returncode": int(code)}:
             return Status(TaskState.FAILED, code, Reason.EXITED, f"exited with {code}")
         case {"error": str(message), "exit_code": int(code)}:
-            return Status(TaskState.FAILED, code, Reason.START_FAILED, message)
+            return start_failed(message, code)
     return LOST
 
 

@@ -8,6 +8,7 @@ from offerd.errors import Invalid
 from offerd.v1.agent_pb2 import OutputChunk, ReadOutput
 from offerd_agent.launcher.segments import STREAMS, read_piece, written_bytes
 from offerd_agent.launches import Launches
+from offerd_agent.retention import COLLECTED
 from offerd_agent.workdir import WorkDir, check_launch_id
 
 CHUNK_BYTES = 256 * 1024
@@ -31,13 +32,13 @@ class OutputReads:
 
     def add(self, read: ReadOutput) -> None:
         deadline = time.monotonic() + min(read.wait_seconds, MAX_WAIT_SECONDS)
-        self._file(read, deadline)
+        self._answer_or_hold(read, deadline)
 
     def check(self, launch_id: str) -> None:
         """Let those reads of a launch go that have nothing more to wait for."""
         for read, deadline in self._waiting.pop(launch_id, ()):
             self._waiting_count -= 1
-            self._file(read, deadline)
+            self._answer_or_hold(read, deadline)
 
     async def poll(self) -> None:
         while await self._any_waiting.wait():
@@ -58,8 +59,8 @@ class OutputReads:
             chunk.complete = launch_id in self._launches.ended  # It never started.
             if not live and not chunk.complete:
                 chunk.error = (
-                    f"the agent has no output of launch {launch_id}: it was collected by age or "
-                    "size (see the agent's --keep-for and --keep-size), or the task never started"
+                    f"the agent has no output of launch {launch_id}: "
+                    f"it was {COLLECTED}, or the task never started"
                 )
         except (Invalid, OSError) as error:
             chunk.error = f"cannot read the output: {error}"
@@ -69,7 +70,7 @@ class OutputReads:
             chunk.complete = not live and stdout.reaches_end and stderr.reaches_end
         return chunk
 
-    def _file(self, read: ReadOutput, deadline: float) -> None:
+    def _answer_or_hold(self, read: ReadOutput, deadline: float) -> None:
         if (
             read.launch_id in self._launches.live
             and time.monotonic() < deadline

@@ -64,7 +64,7 @@ def login_environment(account: Account | None) -> dict[str, str]:
 def _find(user: str) -> Account:
     if account := _look_up(user, time.monotonic() // _CACHE_SECONDS):
         return account
-    raise Invalid(f"the agent's host has no Unix user {user[:80]!r}")
+    raise Invalid(f"the host has no Unix user {user[:80]!r}")
 
 
 @lru_cache(maxsize=1024)

@@ -1,4 +1,4 @@
-"""The agent's work directory: its lock, its identity and where a launch's files lie."""
+"""The agent's work directory: its lock, its format, its identity and where each file lies."""
 
 import fcntl
 import os
@@ -13,6 +13,8 @@ from offerd.connection import write_private
 from offerd.errors import Conflict, Invalid
 from offerd_agent.exposure import open_way_to_sandboxes
 
+FORMAT = "1"  # Of the layout. The journal and the history name their own.
+LAUNCH_DIRECTORIES = ("sandboxes", "output")  # Each has an entry for each launch.
 _LAUNCH_ID = re.compile(r"[0-9a-f]{1,128}")
 # Other users may pass to a sandbox of their own, and see nothing else.
 _MODES = {"sandboxes": 0o711, "output": 0o700, "launcher": 0o700}
@@ -38,6 +40,19 @@ class WorkDir:
     def launcher(self) -> Path:
         return self.root / "launcher"
 
+    @property
+    def history(self) -> Path:
+        return self.root / "history.json"
+
+    @property
+    def bundles(self) -> Path:
+        return self.root / "bundles"
+
+    @property
+    def unpacking(self) -> Path:
+        """Sandboxes that are being filled. A rename from here stays on one filesystem."""
+        return self.root / "sandboxes" / "unpacking"
+
     def read_cluster_id(self) -> str:
         file = self.root / "cluster-id"
         return file.read_text(errors="replace").strip() if file.exists() else ""
@@ -59,6 +74,7 @@ def claim(path: Path, for_other_users: bool) -> Iterator[WorkDir]:
     root = path.resolve()
     with ExitStack() as stack:
         try:
+            _check_format(root / "agent-format")
             with suppress(FileExistsError):
                 root.mkdir(0o755, parents=True)
             for name, mode in _MODES.items():
@@ -68,7 +84,8 @@ def claim(path: Path, for_other_users: bool) -> Iterator[WorkDir]:
                 open_way_to_sandboxes(root)
             lock = stack.enter_context(open(root / "agent.lock", "w", opener=_private))
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            agent_id = _identity(root / "agent-id")
+            _read_or_write(root / "agent-format", FORMAT)
+            agent_id = _read_or_write(root / "agent-id", secrets.token_hex(16))
         except BlockingIOError:
             raise Conflict(f"another agent is using the work directory {root}") from None
         except OSError as error:
@@ -76,14 +93,23 @@ def claim(path: Path, for_other_users: bool) -> Iterator[WorkDir]:
         yield WorkDir(root, agent_id)
 
 
-def _identity(path: Path) -> str:
-    """It is a secret, and must outlast a loss of power."""
+def _check_format(path: Path) -> None:
+    with suppress(FileNotFoundError):
+        if (found := path.read_text(errors="replace").strip()) not in ("", FORMAT):
+            raise Invalid(
+                f"the work directory {path.parent} has format {found[:20]!r}, and this offerd "
+                f"knows only {FORMAT}; upgrade offerd, or choose another --work-dir"
+            )
+
+
+def _read_or_write(path: Path, first_text: str) -> str:
+    """It stays private, and outlasts a loss of power."""
     with open(path, "a+", errors="replace", opener=_private) as file:
         file.seek(0)
-        if not (agent_id := file.read().strip()):
-            print(agent_id := secrets.token_hex(16), file=file, flush=True)
+        if not (text := file.read().strip()):
+            print(text := first_text, file=file, flush=True)
             os.fsync(file.fileno())
-    return agent_id
+    return text
 
 
 def _private(path: str, flags: int) -> int:

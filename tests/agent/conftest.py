@@ -4,6 +4,7 @@ import sys
 import pytest
 
 from offerd_agent.launcher.protocol import SOCKET_NAME
+from offerd_agent.load import sampler
 from tests.agent.scripted import Daemons, agent_of, serving
 
 
@@ -11,6 +12,12 @@ from tests.agent.scripted import Daemons, agent_of, serving
 def no_real_gpus(monkeypatch):
     monkeypatch.setitem(sys.modules, "pynvml", None)
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+
+
+@pytest.fixture(autouse=True)
+def quick_first_look(monkeypatch):
+    """An agent in this process registers sooner. Its first CPU figure is rougher for it."""
+    monkeypatch.setattr(sampler, "_FIRST_SAMPLE_SECONDS", 0.005)
 
 
 @pytest.fixture

@@ -2,14 +2,15 @@
 
 import errno
 import os
+import re
 from pathlib import Path
 
 import pytest
 
 from offerd.errors import Invalid
 from offerd_agent.isolation import choose_isolation
+from offerd_agent.launcher.cgroup_trees import CgroupTree
 from offerd_agent.launcher.request import Request
-from offerd_agent.launcher.trees import Tree
 from offerd_agent.workdir import WorkDir
 
 SETTINGS = ("cgroup.procs", "cgroup.subtree_control", "cpu.weight", "cpu.idle", "pids.max")
@@ -47,6 +48,10 @@ def enter(tmp_path, monkeypatch):
     return enter
 
 
+def refuse(path):
+    raise OSError(errno.EACCES, os.strerror(errno.EACCES), path)
+
+
 def choose(mode, proc):
     return choose_isolation(mode, WorkDir(proc, "secret"), proc)
 
@@ -59,7 +64,7 @@ def test_agent_steps_into_a_leaf_and_sets_limits_beside_it(enter, tmp_path):
     assert (own / "offerd-agent" / "cgroup.procs").read_text() == "0"
     assert (own / "cgroup.subtree_control").read_text() == "+cpu +memory +pids"
 
-    tree = Tree(isolation.cgroups)
+    tree = CgroupTree(isolation.cgroups)
     tree.create()
     tree.add("a0", Request(0.5), max_processes=7)
     cgroup = tree.add("a1", Request(0.5, 64, revocable=True), max_processes=7)
@@ -101,13 +106,17 @@ def test_cgroup_that_is_not_the_agents_is_left_alone(enter, tmp_path, path, opti
 
 
 def test_missing_permission_is_named(enter, tmp_path, monkeypatch):
-    def refuse(path):
-        raise OSError(errno.EACCES, os.strerror(errno.EACCES), path)
-
     enter("run-1.scope")
     monkeypatch.setattr(os, "mkdir", refuse)
     assert choose("auto", tmp_path).name == "process"
     with pytest.raises(Invalid, match=r"run-1\.scope.*Permission denied.*--isolation process"):
+        choose("cgroup", tmp_path)
+
+
+def test_refusal_names_the_agents_cgroup_and_not_the_trials(enter, tmp_path, monkeypatch):
+    own = enter("offerd-agent.service/offerd-agent").parent
+    monkeypatch.setattr(os, "mkdir", refuse)
+    with pytest.raises(Invalid, match=re.escape(f"cannot make cgroups in {own}: Permission")):
         choose("cgroup", tmp_path)
 
 
@@ -117,7 +126,7 @@ def test_host_without_cgroups_uses_process_groups(tmp_path):
 
 def test_a_branch_that_was_removed_is_made_again(enter, tmp_path):
     own = enter("user.slice/run-1.scope")
-    tree = Tree(choose("auto", tmp_path).cgroups)
+    tree = CgroupTree(choose("auto", tmp_path).cgroups)
     tree.create()
     (branch,) = own.glob("*-revocable")
     os.rmdir(branch)  # noqa: PTH106

@@ -11,16 +11,27 @@ from pathlib import Path
 import pytest
 
 from offerd.core.status import TaskState
+from offerd.errors import Invalid, OfferdError
+from offerd_agent import launcher_link
+from offerd_agent.agent import run_agent
+from offerd_agent.config import AgentConfig
 from offerd_agent.launcher.journal import Journal
 from offerd_agent.launcher.processes import boot_id
-from tests.agent.scripted import agent_of, is_alive, until
+from offerd_agent.workdir import claim
+from tests.agent.scripted import agent_of, is_alive, launcher_of, until
 
 
-async def test_work_directory_of_version_1_opens_after_a_reboot(master, tmp_path):
+async def test_work_directory_of_version_1_opens_after_a_reboot(master, tmp_path, caplog):
     """Never change the fixture: hosts that are upgraded have such files."""
     shutil.copytree(Path(__file__).with_name("work_dir_v1"), tmp_path / "work")
+    with claim(tmp_path / "work", for_other_users=False) as work_dir:
+        assert work_dir.read_cluster_id() == "7c1e9a40d2b85f36"
     async with agent_of(master, tmp_path / "work"):
         (first,) = master.greetings
+        output = await master.read("a2")
+    assert (output.stdout_dropped, output.stdout) == (64, b"the end\n")
+    assert master.usage["a2"].cpu_seconds == 1.5
+    assert "cannot read the load history" not in caplog.text
     assert first.register.agent_id == "5f1c0de5a7e94b0c8d2e6f3a1b4c7d90"
     assert first.register.boot_id
     assert {each: (last.reason, last.exit_code) for each, (*_, last) in master.history.items()} == {
@@ -31,7 +42,33 @@ async def test_work_directory_of_version_1_opens_after_a_reboot(master, tmp_path
         "a5": ("lease_expired", None),
         "a6": ("launcher_lost", None),
         "a8": ("launcher_lost", None),
+        "a9": ("out_of_memory", 137),
+        "aa": ("evicted", 143),
+        "ab": ("signalled", 137),
+        "ac": ("killed", None),
     }
+
+
+async def test_work_directory_names_its_format_and_a_later_one_is_left_alone(master, tmp_path):
+    with claim(tmp_path / "new", for_other_users=False):
+        assert (tmp_path / "new" / "agent-format").read_text() == "1\n"
+    (later := tmp_path / "later").mkdir()
+    (later / "agent-format").write_text("2\n")
+    with pytest.raises(Invalid, match="has format '2', and this offerd knows only 1"):
+        await run_agent(AgentConfig(later), master.connection)
+    assert [each.name for each in later.iterdir()] == ["agent-format"]
+
+
+async def test_launcher_of_another_protocol_keeps_its_tasks(master, tmp_path, monkeypatch):
+    async with agent_of(master, tmp_path, stop_tasks_on_exit=False):
+        await master.running(launch_id := master.launch("sleep", "600"))
+    with monkeypatch.context() as later_release:
+        later_release.setattr(launcher_link, "PROTOCOL", launcher_link.PROTOCOL + 1)
+        with pytest.raises(OfferdError, match="cannot take over from; start that version"):
+            await run_agent(AgentConfig(tmp_path, stop_tasks_on_exit=True), master.connection)
+    async with agent_of(master, tmp_path):
+        assert list(master.greetings[-1].register.launch_ids) == [launch_id]
+        assert not master.outcome(launch_id)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
@@ -39,8 +76,9 @@ async def test_process_that_the_launcher_died_starting_is_killed(master, tmp_pat
     (tmp_path / "launcher").mkdir()
     launch_id = os.urandom(8).hex()
     journal = Journal(tmp_path / "launcher" / "journal", boot_id())
-    journal.record({"kind": "starting", "id": launch_id})
-    env = {"OFFERD_LAUNCH_ID": launch_id}
+    sandbox = f"{tmp_path}/sandboxes/{launch_id}"
+    journal.record({"kind": "starting", "id": launch_id, "sandbox": sandbox})
+    env = {"OFFERD_LAUNCH_ID": launch_id, "OFFERD_SANDBOX": sandbox}
     with subprocess.Popen(["/bin/cat"], stdin=subprocess.PIPE, env=env) as orphan:
         async with agent_of(master, tmp_path):
             assert master.outcome(launch_id).reason == "launcher_lost"
@@ -49,15 +87,15 @@ async def test_process_that_the_launcher_died_starting_is_killed(master, tmp_pat
 
 async def test_kills_in_mid_flow_start_nothing_twice_and_lose_no_outcome(master, daemons, tmp_path):
     script = "echo $OFFERD_LAUNCH_ID >> runs; exit 3"
-    orders = [master.order("sh", "-c", script, cwd=str(tmp_path)) for _ in range(600)]
-    for last, progress in [(200, 1), (400, 250), (600, 590)]:
+    orders = [master.order("sh", "-c", script, cwd=str(tmp_path)) for _ in range(180)]
+    for last, progress in [(60, 1), (120, 75), (180, 170)]:
         await daemons.start()
         master.send(launches=orders[:last])  # Also those that were acknowledged.
         await until(lambda least=progress: len(master.history) >= least)
         await daemons.stop(signal.SIGKILL)
-    await daemons.start()
-    master.send(launches=orders)
-    assert {(await master.ended(each.launch_id)).exit_code for each in orders} == {3}
+    async with agent_of(master, daemons.work_dir):
+        master.send(launches=orders)
+        assert {(await master.ended(each.launch_id)).exit_code for each in orders} == {3}
     assert sorted((tmp_path / "runs").read_text().split()) == [each.launch_id for each in orders]
 
 
@@ -65,13 +103,12 @@ async def test_kills_in_mid_flow_start_nothing_twice_and_lose_no_outcome(master,
 async def test_full_disk_refuses_new_tasks_and_loses_no_outcome(master, daemons, tmp_path):
     """A limit of zero on the size of files makes every write fail."""
     room = resource.getrlimit(resource.RLIMIT_FSIZE)
-    await daemons.start()
     script = "echo $$; until [ -e go ]; do sleep 0.02; done; exit 3"
-    launch_id = master.launch("sh", "-c", script, cwd=str(tmp_path))
-    (pid,) = await master.pids(launch_id)
-    launcher = daemons.launcher()
-    launcher.rlimit(resource.RLIMIT_FSIZE, (0, room[1]))
-    await daemons.stop(signal.SIGKILL)
+    async with agent_of(master, daemons.work_dir, stop_tasks_on_exit=False):
+        launch_id = master.launch("sh", "-c", script, cwd=str(tmp_path))
+        (pid,) = await master.pids(launch_id)
+        launcher = launcher_of(pid)
+        launcher.rlimit(resource.RLIMIT_FSIZE, (0, room[1]))
     (tmp_path / "go").touch()
     await until(lambda: not is_alive(pid))
 

@@ -9,8 +9,8 @@ import pytest
 
 from offerd.errors import Invalid
 from offerd_agent.agent import run_agent
-from offerd_agent.collector import MOST_LAUNCHES, Collector, Retention
 from offerd_agent.config import AgentConfig
+from offerd_agent.retention import MAX_LAUNCHES, Collector, Retention
 from offerd_agent.workdir import claim
 from tests.agent.scripted import agent_of, python, until
 
@@ -65,8 +65,8 @@ async def test_a_launch_counts_from_its_end_until_someone_removes_it(work_dir):
 
 
 def test_number_of_launches_is_bounded():
-    ages = {str(number): HOUR + number for number in range(MOST_LAUNCHES + 1)}
-    assert Retention(10**9, MIB).surplus(ages, {}) == [str(MOST_LAUNCHES)]
+    ages = {str(number): HOUR + number for number in range(MAX_LAUNCHES + 1)}
+    assert Retention(10**9, MIB).surplus(ages, {}) == [str(MAX_LAUNCHES)]
 
 
 async def test_links_are_neither_counted_nor_followed(work_dir, tmp_path):

@@ -44,6 +44,7 @@ def gpus(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "pynvml", module)
     monkeypatch.setenv("PYTHONPATH", str(FAKE_NVML), prepend=os.pathsep)
     monkeypatch.setenv("FAKE_GPUS", str(tmp_path / "gpus.json"))
+    monkeypatch.setattr("offerd_agent.gpus.queue._LOOK_SECONDS", 0.1)
     return FakeGpus(tmp_path / "gpus.json")
 
 
@@ -192,11 +193,12 @@ async def test_assignments_survive_the_agent_and_end_with_the_launcher(gpus, mas
     gpus.change(A, pids=[2**22 + 1])
     await daemons.stop(signal.SIGKILL)
 
-    assert (await daemons.start()).load.busy_gpus == 0
-    assert [(await hold(master, amount))[1] for amount in (1, 0.5)] == [C, B]
-    gpus.change(A, pids=[])
-    patient = master.launch(*HOLDER, resources="gpus:3")
-    await master.run("true")
-    launcher.kill()
-    assert (await master.ended(first)).state is TaskState.LOST
-    assert await master.first_line(patient) == f"{A},{B},{C}"
+    async with agent_of(master, daemons.work_dir):
+        assert master.greetings[-1].load.busy_gpus == 0
+        assert [(await hold(master, amount))[1] for amount in (1, 0.5)] == [C, B]
+        gpus.change(A, pids=[])
+        patient = master.launch(*HOLDER, resources="gpus:3")
+        await master.run("true")
+        launcher.kill()
+        assert (await master.ended(first)).state is TaskState.LOST
+        assert await master.first_line(patient) == f"{A},{B},{C}"

@@ -1,6 +1,5 @@
 """Limits, cgroups and evictions outlive the agent."""
 
-import signal
 from contextlib import asynccontextmanager
 
 import psutil
@@ -16,18 +15,17 @@ from offerd_agent.orders import Orders
 from offerd_agent.users import TaskUsers
 from offerd_agent.workdir import claim
 from tests.agent.confinement import cgroups_in, hold, place_for
-from tests.agent.scripted import agent_of, is_alive, until
+from tests.agent.scripted import agent_of, is_alive, launcher_of, until
 from tests.live import ME
 
 
 async def test_next_launcher_finds_the_cgroups_and_empties_them(master, daemons):
     place = place_for(daemons.work_dir)
-    await daemons.start("--isolation", "cgroup")
-    script = "env -i setsid sh -c 'sleep 600 & echo $!'; exec sleep 600"
-    launch_id = master.launch("sh", "-c", script)
-    (daemon,) = await master.pids(launch_id)
-    launcher = daemons.launcher()
-    await daemons.stop(signal.SIGKILL)
+    script = "echo $(env -i setsid sh -c 'sleep 600 >&2 & echo $!') $$; exec sleep 600"
+    async with agent_of(master, daemons.work_dir, isolation="cgroup", stop_tasks_on_exit=False):
+        launch_id = master.launch("sh", "-c", script)
+        daemon, pid = await master.pids(launch_id)
+    launcher = launcher_of(pid)
     launcher.kill()
     await until(lambda: not is_alive(launcher.pid))
     async with agent_of(master, daemons.work_dir, isolation="process"):

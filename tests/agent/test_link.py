@@ -18,8 +18,9 @@ from offerd_agent.config import AgentConfig
 from offerd_agent.detect import advertised_resources, declared_resources
 from offerd_agent.hostname import check_hostname, default_hostname
 from offerd_agent.load.source import Load
+from tests.agent.real_master import agent_beside, client_of_master, polled
 from tests.agent.scripted import TOKEN, agent_of, is_alive, serving, until
-from tests.live import Cluster, wait_until
+from tests.live import stop_launcher
 
 
 @pytest.fixture
@@ -27,6 +28,10 @@ def dead_address():
     with socket.socket() as taken:
         taken.bind(("127.0.0.1", 0))
         yield f"127.0.0.1:{taken.getsockname()[1]}"
+
+
+def has_logged(caplog, cause):
+    return any(cause in getattr(record, "cause", "") for record in caplog.records)
 
 
 def advertised(work_dir, capacity, **config):
@@ -48,11 +53,6 @@ async def test_registration_holds_what_was_declared_and_detects_the_rest(master,
     assert 0 < first.load.mem.mean < first.load.mem.capacity
     assert resources.scalars["mem"] / MILLI < first.load.mem.capacity
     assert 0 < first.load.cpus.capacity <= psutil.cpu_count()
-
-
-async def test_hostname_flag_is_registered(master, daemons):
-    daemons.spawn("--hostname", "[fd00::7]")
-    assert (await master.next_greeting()).register.hostname == "fd00::7"
 
 
 @pytest.mark.parametrize("address", ["127.0.0.2:1", "[::1]:1", "LocalHost:1"])
@@ -130,28 +130,32 @@ async def test_standby_leads_to_the_leader_with_no_warning(master, tmp_path, cap
     assert not [each for each in caplog.records if each.levelname == "WARNING"]
 
 
-async def test_master_that_never_answers_is_passed_over(master, tmp_path):
+async def test_master_that_never_answers_is_passed_over(master, tmp_path, monkeypatch):
+    monkeypatch.setattr("offerd_agent.master_link.CONNECTION_SECONDS", 0.5)
     with socket.create_server(("127.0.0.1", 0)) as frozen:
         addresses = (f"127.0.0.1:{frozen.getsockname()[1]}", master.address)
         async with agent_of(master, tmp_path, Connection(addresses, TOKEN)):
             assert (await master.run("true"))[0].state is TaskState.FINISHED
 
 
-def test_name_of_an_agent_that_has_just_gone_is_waited_for(tmp_path):
-    cluster = Cluster(tmp_path)
-    try:
-        cluster.start_master()
-        first = cluster.start_agent("a1")
-        cluster.cli("run", "--detach", "--", "sleep", "600")
-        first.kill()
-        wait_until(lambda: cluster.agent_states()["a1"] != "active")
-        second = cluster.spawn("second", "agent", "--work-dir", tmp_path / "new", "--name", "a1")
-        wait_until(lambda: "has just disconnected" in cluster.log("second"), "the refusal")
-        assert cluster.cli("agents", "remove", "a1").returncode == 0
-        wait_until(lambda: second.poll() or cluster.agent_states().get("a1") == "active")
-        assert second.poll() is None
-    finally:
-        cluster.stop()
+async def test_name_of_an_agent_that_has_just_gone_is_waited_for(tmp_path, caplog):
+    async with client_of_master(tmp_path / "master") as client:
+
+        def is_active():
+            return [agent.state for agent in client.agents()] == ["active"]
+
+        try:
+            async with agent_beside(client, tmp_path / "old", stop_tasks_on_exit=False):
+                job = await asyncio.to_thread(client.submit, ["sleep", "600"])
+                await polled(lambda: client.progress(job).running)
+            await polled(lambda: not is_active())
+            async with agent_beside(client, tmp_path / "new") as (second,):
+                await until(lambda: has_logged(caplog, "has just disconnected"))
+                await asyncio.to_thread(client.remove_agent, "a1")
+                await polled(lambda: second.done() or is_active())
+                assert not second.done()
+        finally:
+            stop_launcher(tmp_path / "old")
 
 
 async def test_each_master_is_tried_and_the_cause_is_logged(master, tmp_path, dead_address, caplog):
@@ -165,7 +169,7 @@ async def test_silent_master_is_left(master, tmp_path, caplog):
     master.terms.heartbeat_seconds = 0.05
     async with agent_of(master, tmp_path):
         await master.next_greeting()
-    assert any("silent" in getattr(record, "cause", "") for record in caplog.records)
+    assert has_logged(caplog, "silent")
 
 
 async def test_master_of_an_older_epoch_is_not_obeyed(master, tmp_path, caplog):
@@ -174,7 +178,7 @@ async def test_master_of_an_older_epoch_is_not_obeyed(master, tmp_path, caplog):
         await master.run("true")
         master.terms.epoch = 4
         master.hang_up()
-        await until(lambda: any("epoch is 4" in getattr(r, "cause", "") for r in caplog.records))
+        await until(lambda: has_logged(caplog, "epoch is 4"))
 
 
 async def test_another_cluster_is_obeyed_only_once_no_task_is_live(master, tmp_path, caplog):
@@ -185,9 +189,7 @@ async def test_another_cluster_is_obeyed_only_once_no_task_is_live(master, tmp_p
         await until(lambda: launch_id in master.history)
         master.terms.cluster_id, master.terms.epoch = "second", 1
         master.hang_up()
-        await until(
-            lambda: any("cluster, first" in getattr(r, "cause", "") for r in caplog.records)
-        )
+        await until(lambda: has_logged(caplog, "cluster, first"))
         (tmp_path / "go").touch()
         await until(lambda: (tmp_path / "cluster-id").read_text() == "second\n")
 
@@ -217,8 +219,9 @@ async def test_stopping_kills_and_reports_tasks_and_leaves_no_process(master, tm
     assert not any(map(is_alive, pids))
 
 
-async def test_connection_file_is_read_again(master, daemons):
-    first = await daemons.start()
+async def test_hostname_flag_is_registered_and_connection_file_is_read_again(master, daemons):
+    first = await daemons.start("--hostname", "[fd00::7]")
+    assert first.register.hostname == "fd00::7"
     async with serving() as moved:
         moved.connection.write(daemons.connection_file)
         await master.stop()

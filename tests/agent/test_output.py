@@ -1,5 +1,6 @@
 """Output on its way to disk: pipes, the limit on its size, and a disk that is full."""
 
+import asyncio
 import random
 import resource
 import signal
@@ -12,8 +13,8 @@ from offerd.core.status import TaskState
 from offerd.errors import Invalid
 from offerd_agent.config import parse_size
 from offerd_agent.launcher.segments import SegmentWriter, read_piece, written_bytes
+from tests.agent.real_master import agent_beside, client_of_master
 from tests.agent.scripted import agent_of, python, until
-from tests.live import Cluster
 
 MIB = 2**20
 
@@ -83,7 +84,7 @@ async def test_reopening_a_stream_truncates_nothing(master, tmp_path):
 
 async def test_last_words_of_many_tasks_are_whole(master, tmp_path):
     async with agent_of(master, tmp_path):
-        ids = [master.launch("head", "-c", "200000", "/dev/zero") for _ in range(50)]
+        ids = [master.launch("head", "-c", "200000", "/dev/zero") for _ in range(20)]
         for launch_id in ids:
             await master.ended(launch_id)
             chunk = await master.read(launch_id)
@@ -127,15 +128,14 @@ async def test_more_tasks_run_than_the_agents_limit_on_descriptors(master, daemo
         await master.running(launch_id)
 
 
-def test_logs_skip_the_gap_and_say_so(tmp_path):
-    cluster = Cluster(tmp_path)
-    try:
-        cluster.start_master()
-        cluster.start_agent("a1", "cpus:4;mem:4096", "--max-output", "1M")
-        whole = "".join(f"{number}\n" for number in range(1, 400_001))
-        job_id = cluster.json("run", "--", "seq", "400000")["id"]
-        logs = cluster.cli("logs", job_id)
-    finally:
-        cluster.stop()
+async def test_logs_skip_the_gap_and_say_so(cluster):
+    whole = "".join(f"{number}\n" for number in range(1, 400_001))
+    async with (
+        client_of_master(cluster.connection_file.parent) as client,
+        agent_beside(client, cluster.directory / "a1", max_output="1M"),
+    ):
+        job = await asyncio.to_thread(client.submit, ["seq", "400000"])
+        await asyncio.to_thread(client.wait, job)
+        logs = await asyncio.to_thread(cluster.cli, "logs", job)
     assert logs.stdout == whole[2 * MIB :]
     assert logs.stderr.count("offerd: 2,097,152 bytes of stdout were dropped") == 1

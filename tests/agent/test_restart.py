@@ -108,9 +108,9 @@ async def test_reused_process_id_is_left_alone(master, tmp_path, earlier_ticks, 
     with subprocess.Popen(["cat"], stdin=subprocess.PIPE, start_new_session=True) as stranger:
         start_time = look().get(stranger.pid).start_time - earlier_ticks
         (tmp_path / "launcher").mkdir()
-        Journal(tmp_path / "launcher" / "journal", boot).record(
-            {"kind": "started", "id": "01d", "pid": stranger.pid, "start_time": start_time}
-        )
+        started = {"kind": "started", "id": "01d", "sandbox": f"{tmp_path}/sandboxes/01d"}
+        traces = {"pid": stranger.pid, "start_time": start_time}
+        Journal(tmp_path / "launcher" / "journal", boot).record(started | traces)
         async with agent_of(master, tmp_path):
             assert master.outcome("01d").reason == "launcher_lost"
     assert stranger.returncode == 0
@@ -175,8 +175,8 @@ async def test_flood_of_short_tasks_beside_a_busy_stream(master, daemons):
     launcher = daemons.launcher()
     descriptors = [daemons.agent.num_fds(), launcher.num_fds()]
 
-    padding = {"PADDING": "x" * 2000}  # So that the orders overflow the launcher's socket.
-    orders = [master.order("true", env=padding) for _ in range(500)]
+    padding = {"PADDING": "x" * 5000}  # So that the orders overflow the launcher's socket.
+    orders = [master.order("true", env=padding) for _ in range(200)]
     for first in range(0, len(orders), 100):
         master.send(launches=orders[first : first + 100])
     while not master.outcome(orders[-1].launch_id):

@@ -85,7 +85,9 @@ async def test_program_is_found_on_the_tasks_path_from_its_directory(master, tmp
         ("no-such-program", {}, 127, "'no-such-program': not found on the task's PATH"),
         ("true", {"env": {"PATH": "/nowhere"}}, 127, "'true': not found"),
         ("echo hello", {}, 127, "use sh -c"),
-        ("./absent", {}, 127, "'./absent': no such file"),
+        ("./absent", {}, 127, "'./absent': no such file in the task's sandbox, which starts empty"),
+        ("./absent", {"cwd": "/etc"}, 127, "'./absent': no such file in '/etc'"),
+        ("/no/such", {}, 127, "'/no/such': no such file on the agent's host"),
         ("/etc/passwd", {}, 126, "'/etc/passwd': Permission denied"),
         ("true", {"cwd": "/no/such/place"}, 126, "working directory '/no/such/place'"),
     ],
@@ -96,6 +98,15 @@ async def test_failure_to_start_names_its_cause(master, program, options, exit_c
     assert status.exit_code == exit_code
     assert words in status.message
     assert output.stderr.decode() == f"offerd: {status.message}\n"
+
+
+@pytest.mark.parametrize("program", ["./saved-on-windows", "saved-on-windows"])
+async def test_missing_interpreter_is_told_from_a_missing_program(master, tmp_path, program):
+    (tmp_path / program).write_bytes(b"#!/bin/sh\r\ntrue\r\n")
+    (tmp_path / program).chmod(0o755)
+    status, _ = await master.run(program, cwd=str(tmp_path), env={"PATH": str(tmp_path)})
+    assert status.exit_code == 127
+    assert "its interpreter does not exist; check its #! line" in status.message
 
 
 @pytest.mark.parametrize(

@@ -74,7 +74,11 @@ async def test_working_directory_is_entered_as_the_user(master, public):
 
 @pytest.mark.parametrize(
     ("user", "words"),
-    [("root", "has id 0"), ("0", "has id 0"), ("no-such", "no Unix user 'no-such'")],
+    [
+        ("root", "has id 0"),
+        ("0", "has id 0"),
+        ("no-such", "a1: the host has no Unix user 'no-such'"),
+    ],
 )
 async def test_mapping_to_root_or_to_no_user_fails_the_task(master, user, words):
     status, _ = await master.run("true", user=user)
@@ -129,7 +133,7 @@ async def test_exposed_connection_file_is_refused_or_warned_of(public, caplog):
             await run_agent(config, path)
         path.chmod(0o640)
         async with agent_of(master, config.work_dir, path, task_user=""):
-            await until(lambda: "may be able to read the agent's token" in caplog.text)
+            await until(lambda: f"token; run `chown root {path}; chmod 600 {path}`" in caplog.text)
 
 
 async def test_work_directory_that_tasks_could_change_is_refused(master, public):

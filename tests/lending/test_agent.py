@@ -16,7 +16,7 @@ from offerd_agent.config import AgentConfig
 from offerd_agent.load.source import Load, Reading
 from offerd_agent.load.split import SplitHost
 from offerd_agent.load.window import Sample
-from tests.agent.scripted import is_alive, serving, until
+from tests.agent.scripted import is_alive, python, serving, until
 from tests.lending.support import (
     Outside,
     host_reading,
@@ -83,19 +83,18 @@ async def test_memory_pressure_evicts_the_largest_loan_with_no_master(master, tm
 
 
 async def test_sustained_cpu_pressure_evicts_and_says_why(master, tmp_path):
-    class Burning:
-        since = None
-
-        def read(self):
-            return Reading(2 * (time.monotonic() - self.since) if self.since else 0, 0)
-
-    outside = Burning()
-    async with lending_agent(master, tmp_path / "a", outside):
+    burning = SimpleNamespace(read=lambda: Reading(2 * time.monotonic(), 0))
+    a_tenth_of_a_core = (
+        "import time\nwhile until := time.process_time() + 0.01:\n"
+        "    while time.process_time() < until: pass\n    time.sleep(0.09)"
+    )
+    master.terms.lending.cpu_pressure_seconds = 1.5
+    async with lending_agent(master, tmp_path / "a", burning):
         firm = await start(master, "sleep", "600")
-        loan = await start(master, "sh", "-c", "while :; do :; done", revocable=True)
-        outside.since = time.monotonic()
+        began = time.monotonic()
+        loan = await start(master, *python(a_tenth_of_a_core), revocable=True)
         status = await master.ended(loan)
-        assert time.monotonic() - outside.since > 2  # A spike is borne.
+        assert time.monotonic() - began > 1  # A spike is borne.
         assert (status.state, status.reason) == (TaskState.KILLED, Reason.EVICTED)
         assert "CPU" in status.message
         assert master.outcome(firm) is None

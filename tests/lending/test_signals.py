@@ -11,7 +11,7 @@ from functools import partial
 import psutil
 import pytest
 
-from offerd.errors import Invalid
+from offerd.errors import Invalid, OfferdError
 from offerd.v1.agent_pb2 import LoadReport, LoadSummary
 from offerd_agent.load.source import Load
 from offerd_agent.load.window import Sample, Window
@@ -175,4 +175,13 @@ def test_real_perf_gives_figures_or_a_clear_refusal():
     if lines:
         assert parse_line(lines[0])["mem_write"] > 0
     else:
-        assert "CAP_PERFMON" in errors.splitlines()[-1]
+        (line,) = errors.splitlines()
+        assert "CAP_PERFMON" in line
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
+def test_only_the_first_line_of_perfs_complaint_is_passed_on(capfd):
+    program("perf")
+    with pytest.raises(OfferdError, match=r"^perf failed \(.*no-such.*\); it needs events.*$"):
+        next(perf.measure(perf.Events("no-such", "no-such")))
+    assert capfd.readouterr() == ("", "")

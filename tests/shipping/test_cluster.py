@@ -1,3 +1,4 @@
+import asyncio
 import json
 import os
 import random
@@ -5,7 +6,7 @@ import random
 import pytest
 
 from offerd import Client, Invalid
-from tests.live import wait_until
+from tests.agent.real_master import agent_beside, client_of_master, polled
 from tests.shipping.support import make_tree, read_tree
 
 
@@ -51,19 +52,18 @@ def test_large_file_returns_intact_and_spares_local_changes(client, tmp_path):
     assert {each.name: each.read_bytes() for each in into.iterdir()} == files
 
 
-def test_bundle_outlives_the_master_and_absent_agent_is_named(cluster, tmp_path):
+async def test_bundle_outlives_the_master_and_absent_agent_is_named(cluster, tmp_path):
     master = cluster.start_master()
     code = make_tree(tmp_path / "code", {"in": "kept"})
     with Client(cluster.connection_file) as client:
         job = client.submit(["cp", "in", "out"], ship=code, outputs=["out"])
         assert "have not started" in client.fetch(job, tmp_path).troubles[0].message
-        master.kill()
-        master.wait()
-        cluster.start_master()
-        agent = cluster.start_agent()
-        assert client.wait(job).exit_code == 0
-        assert client.fetch(job, tmp_path).ok
+    master.kill()
+    master.wait()
+    async with client_of_master(cluster.connection_file.parent) as client:
+        async with agent_beside(client, tmp_path / "a1", stop_tasks_on_exit=False):
+            assert (await asyncio.to_thread(client.wait, job)).exit_code == 0
+            assert (await asyncio.to_thread(client.fetch, job, tmp_path)).ok
         assert (tmp_path / "out").read_text() == "kept"
-        agent.terminate()
-        troubles = wait_until(lambda: client.fetch(job, tmp_path).troubles)
+        troubles = await polled(lambda: client.fetch(job, tmp_path).troubles)
         assert "agent a1 is not connected" in troubles[0].message

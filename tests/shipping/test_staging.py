@@ -63,6 +63,11 @@ async def test_one_download_serves_all_but_the_killed(master, tmp_path):
         for launch_id in others:
             assert (await master.ended(launch_id)).state is TaskState.FINISHED
         assert (await master.ended(master.ship("test -f d/input").launch_id)).exit_code == 0
+        absent = master.order("./absent")
+        absent.bundle = sha256(GOOD).hexdigest()
+        master.send(launches=[absent])
+        status = await master.ended(absent.launch_id)
+        assert status.message == "cannot run './absent': no such file in the shipped directory"
     assert master.asked == 2
     assert not (tmp_path / "work" / "sandboxes" / killed).exists()
 
@@ -95,13 +100,14 @@ async def test_agent_that_dies_while_staging_starts_it_once(master, tmp_path):
         await until(lambda: master.asked)
         await daemons.stop(signal.SIGKILL)
         master.lets_go.set()
-        await daemons.start()
-        assert order.launch_id not in master.greetings[-1].register.launch_ids
-        master.send(launches=[order, order])
-        assert (await master.ended(order.launch_id)).state is TaskState.FINISHED
+        async with agent_of(master, daemons.work_dir):
+            assert order.launch_id not in master.greetings[-1].register.launch_ids
+            master.send(launches=[order, order])
+            assert (await master.ended(order.launch_id)).state is TaskState.FINISHED
         assert (tmp_path / "runs").read_text() == "shipped"
     finally:
-        await daemons.stop(signal.SIGTERM)
+        if daemons.agent.poll() is None:
+            await daemons.stop(signal.SIGTERM)
         stop_launcher(daemons.work_dir)
 
 

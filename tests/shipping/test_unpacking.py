@@ -78,7 +78,7 @@ def test_unwanted_bundle_is_dropped_midway(tmp_path):
 
 
 def test_cache_verifies_and_drops_the_least_used(tmp_path):
-    cache = BundleCache(directory := tmp_path / "bundles", most_bytes=25)
+    cache = BundleCache(directory := tmp_path / "bundles", max_bytes=25)
     blobs = [bytes([each]) * 10 for each in range(3)]
     digests = [sha256(each).hexdigest() for each in blobs]
     for index in (0, 1):

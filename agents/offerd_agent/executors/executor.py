@@ -12,7 +12,8 @@ from offerd_agent.executors.calls import Subscribe, Update
 from offerd_agent.executors.mailbox import Mailbox
 from offerd_agent.launcher.protocol import Message
 from offerd_agent.launcher.request import Request
-from offerd_agent.launches import Launches, request_of
+from offerd_agent.launches import Launches
+from offerd_agent.orders import request_of
 
 log = logging.getLogger(__name__)
 
@@ -101,12 +102,12 @@ class Executor:
             why = f"did not stop task {task_id} within {task.grace_seconds:g} s"
             task.kill_timer = self._stop_in(task.grace_seconds, why)
 
-    def shut_down(self, why: str, most_grace_seconds: float | None = None) -> None:
+    def shut_down(self, why: str, max_grace_seconds: float | None = None) -> None:
         """The launcher keeps the time, and then kills the whole tree."""
         if not self._why_stopped:
             self._why_stopped = why
             self.mailbox.put("SHUTDOWN")
-        self._launches.kill(self.launch_id, most_grace_seconds if self.has_subscribed else 0)
+        self._launches.kill(self.launch_id, max_grace_seconds if self.has_subscribed else 0)
 
     def on_task_ended(self, task_id: str) -> None:
         task = self._tasks.pop(task_id)

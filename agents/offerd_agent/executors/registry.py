@@ -18,6 +18,7 @@ from offerd_agent.executors.mailbox import MAX_BACKLOG_BYTES
 from offerd_agent.launcher.protocol import Message
 from offerd_agent.launches import Launches
 from offerd_agent.orders import Orders
+from offerd_agent.outcomes import start_failed
 
 _MESSAGE_OVERHEAD_BYTES = 200
 _NO_EXECUTOR = Status(TaskState.FAILED, None, Reason.EXECUTOR_ENDED, "its executor had ended")
@@ -60,17 +61,16 @@ class Executors:
                 else:
                     self._start_executor(launch, now_ms)
             except (Invalid, OSError) as error:
-                failure = Status(TaskState.FAILED, 126, Reason.START_FAILED, str(error))
-                self._launches.report(launch.launch_id, failure)
+                self._launches.report(launch.launch_id, start_failed(str(error)))
 
-    def kill(self, launch_id: str, most_grace_seconds: float | None = None) -> None:
+    def kill(self, launch_id: str, max_grace_seconds: float | None = None) -> None:
         if launch_id in self._by_launch:
-            self._by_launch[launch_id].shut_down("was shut down", most_grace_seconds)
+            self._by_launch[launch_id].shut_down("was shut down", max_grace_seconds)
         elif launch_id in self._tasks:
             executor, task_id = self._tasks[launch_id]
             executor.kill(task_id)
         else:
-            self._launches.kill(launch_id, most_grace_seconds)
+            self._launches.kill(launch_id, max_grace_seconds)
 
     def deliver(self, messages: Iterable[ExecutorMessage]) -> None:
         for message in messages:
@@ -91,7 +91,7 @@ class Executors:
         return batch
 
     def _start_executor(self, launch: Launch, now_ms: int) -> None:
-        account = self._orders.users.choose(launch.unix_user)
+        account = self._orders.account_for(launch)
         launch.command.env.update(self._environment(launch))
         self._launches.start(launch, now_ms)
         if launch.launch_id in self._launches.live:
@@ -140,4 +140,4 @@ def stop_inherited(launches: Launches, found: Iterable[Message]) -> None:
     """An earlier agent's executors cannot reach this one."""
     for event in found:
         if event.get("executor"):
-            launches.kill(event["id"], most_grace_seconds=0)
+            launches.kill(event["id"], max_grace_seconds=0)

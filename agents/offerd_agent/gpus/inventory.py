@@ -12,7 +12,7 @@ from offerd_agent.gpus.nvml import Device, find_devices
 log = logging.getLogger(__name__)
 
 VISIBLE = "CUDA_VISIBLE_DEVICES"
-_MOST_DECLARED = 1024
+_MAX_DECLARED = 1024
 
 
 def own_devices(declared: list[Entry], config: AgentConfig) -> list[Device]:
@@ -47,9 +47,9 @@ def _declared_count(declared: list[Entry]) -> int | None:
     if all(entry.name != "gpus" for entry in declared):
         return None
     milli = Resources.of(declared).quantities.get("gpus", 0)
-    if milli % MILLI or milli > _MOST_DECLARED * MILLI:
+    if milli % MILLI or milli > _MAX_DECLARED * MILLI:
         raise Invalid(
-            f"an agent's gpus must be a whole number up to {_MOST_DECLARED}, not {milli / MILLI:g}"
+            f"an agent's gpus must be a whole number up to {_MAX_DECLARED}, not {milli / MILLI:g}"
         )
     return milli // MILLI
 

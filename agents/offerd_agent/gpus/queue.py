@@ -20,15 +20,15 @@ _LOOK_SECONDS = 1.0
 class GpuQueue:
     def __init__(self, pool: GpuPool, send: Callable[[Message], None]) -> None:
         self.pool = pool
-        self.waiting: dict[str, tuple[int, Message]] = {}  # Thousandths, and the order to start.
+        self.waiting: dict[str, Message] = {}  # Orders, by launch id.
         self._send = send
         self._changed = asyncio.Event()
         self._logged: set[str] = set()
 
-    def add(self, order: Message, milli: int) -> None:
-        if milli > (count := len(self.pool.devices)) * MILLI:
+    def add(self, order: Message) -> None:
+        if (milli := order["gpu_milli"]) > (count := len(self.pool.devices)) * MILLI:
             raise Invalid(f"the task needs gpus:{milli / MILLI:g}, and the agent has {count}")
-        self.waiting[order["id"]] = milli, order
+        self.waiting[order["id"]] = order
         self._changed.set()
 
     def release(self, launch_id: str) -> None:
@@ -53,8 +53,8 @@ class GpuQueue:
                 on_busy_change()
 
     def _start_those_that_fit(self) -> None:
-        for launch_id, (milli, order) in list(self.waiting.items()):
-            if shares := self.pool.assign(launch_id, milli):
+        for launch_id, order in list(self.waiting.items()):
+            if shares := self.pool.assign(launch_id, order["gpu_milli"]):
                 del self.waiting[launch_id]
                 order["env"][VISIBLE] = ",".join(shares)
                 self._send(order | {"gpus": shares})

@@ -11,7 +11,7 @@ def kill_leftovers(launches: list[Message]) -> None:
     table = look()
     started = [launch for launch in launches if launch["kind"] == "started"]
     leaders = table.verified({launch["pid"]: launch["start_time"] for launch in started})
-    marks = {(launch["id"], launch.get("sandbox", "")) for launch in launches}
+    marks = {(launch["id"], launch["sandbox"]) for launch in launches}
     marked = [pid for pid in table.pids() if _mark_of(pid, table) in marks]
     family = [process.pid for process in table.family(leaders + marked)]
     for pid in [-leader for leader in leaders] + family:

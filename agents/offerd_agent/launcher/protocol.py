@@ -1,12 +1,18 @@
 """What agent and launcher say to each other: JSON objects, one a line, told apart by `kind`.
 
+A launcher outlives an upgrade, so a later agent may meet this one. The launcher speaks first, and
+`protocol`, `version` and `pid` stay in its `hello` for ever. It ignores kinds and fields that it
+does not know. Raise PROTOCOL for any change that an earlier launcher would have to understand, and
+the journal's FORMAT for one to `started` or `ended`, which are stored as they are sent.
+
 From the agent:
   attach    stop_on_detach
-  start     id, argv, env, cwd, sandbox, output, max_output_bytes, signal, grace_seconds,
-            user (name, uid, gid, groups; or null), leased, [gpus], [executor],
+  start     id, argv, env, cwd, sandbox, shipped (the sandbox is there already), output,
+            max_output_bytes, signal, grace_seconds, user (name, uid, gid, groups; or null),
+            leased, gpu_milli (asked for), [gpus] (given), [executor],
             request (cpus, mem_mib, revocable), cgroups (where to make them; or null), max_processes
   lease     heard_ms, length_ms: it replaces the last one, for all leased tasks
-  kill      id, [most_grace_seconds], [cause: fields for its `ended`]
+  kill      id, [max_grace_seconds], [cause: fields for its `ended`]
   resize    id, request: new limits for a running task
   conclude  id, status: the outcome of an executor's task, to be kept and answered with `ended`
   forget    ids
@@ -27,16 +33,10 @@ import json
 from collections.abc import Iterable
 from typing import Any
 
-PROTOCOL = 4
+PROTOCOL = 1
 SOCKET_NAME = "socket"
 
 Message = dict[str, Any]
-
-
-def sandbox_of(start: Message) -> str:
-    """As the task's processes know it."""
-    sandbox: str = start["env"]["OFFERD_SANDBOX"]
-    return sandbox
 
 
 def encode(messages: Iterable[Message]) -> bytes:

@@ -13,7 +13,7 @@ STREAMS = ("stdout", "stderr")
 # A task that runs as the agent's own user can put a link or a pipe in a file's place.
 _WARY = os.O_NOFOLLOW | os.O_NONBLOCK
 _APPEND = os.O_WRONLY | os.O_CREAT | os.O_APPEND | _WARY
-_MOST_SEGMENTS = 64  # A disk that fills again and again leaves many small ones.
+_MAX_SEGMENTS = 64  # A disk that fills again and again leaves many small ones.
 
 
 class SegmentWriter:
@@ -45,7 +45,7 @@ class SegmentWriter:
         data = data[: segment_bytes - self._sizes[self._start]]
         while (
             sum(self._sizes.values()) + len(data) > self._limit_bytes
-            or len(self._sizes) > _MOST_SEGMENTS
+            or len(self._sizes) > _MAX_SEGMENTS
         ):
             self._remove(next(iter(self._sizes)))
         written = self._append(data)
@@ -83,29 +83,29 @@ class Piece(NamedTuple):
     reaches_end: bool
 
 
-def read_piece(directory: str, stream: str, offset: int, most_bytes: int) -> Piece:
+def read_piece(directory: str, stream: str, offset: int, max_bytes: int) -> Piece:
     """Read from the first byte that is kept at or after `offset`."""
     with _opened(directory) as folder:
         starts = _starts(folder, stream)
         for start in starts:
             skipped = max(0, offset - start)
             try:
-                data = _read(folder, f"{stream}.{start}", skipped, most_bytes + 1)
+                data = _read(folder, f"{stream}.{start}", skipped, max_bytes + 1)
             except FileNotFoundError:  # Dropped this instant.
                 continue
             is_last = start == starts[-1]
             if data or is_last:
-                reaches_end = is_last and len(data) <= most_bytes
-                return Piece(start + skipped - offset, data[:most_bytes], reaches_end)
+                reaches_end = is_last and len(data) <= max_bytes
+                return Piece(start + skipped - offset, data[:max_bytes], reaches_end)
     return Piece(0, b"", True)
 
 
-def _read(folder: int, name: str, offset: int, most_bytes: int) -> bytes:
+def _read(folder: int, name: str, offset: int, max_bytes: int) -> bytes:
     with _opened(name, folder) as descriptor:
         details = os.fstat(descriptor)
         if not stat.S_ISREG(details.st_mode) or details.st_nlink > 1:
             raise OSError(f"{name} was replaced by a link or a special file")
-        return os.pread(descriptor, most_bytes, offset)
+        return os.pread(descriptor, max_bytes, offset)
 
 
 @contextmanager

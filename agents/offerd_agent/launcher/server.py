@@ -6,15 +6,16 @@ import signal
 import socket
 from pathlib import Path
 
+from offerd_agent.launcher.cgroup_trees import CgroupTrees
+from offerd_agent.launcher.failures import StartFailed
 from offerd_agent.launcher.journal import Journal
 from offerd_agent.launcher.lease import Lease
 from offerd_agent.launcher.leftovers import kill_leftovers
 from offerd_agent.launcher.peer import Peer
 from offerd_agent.launcher.processes import boot_id
-from offerd_agent.launcher.protocol import PROTOCOL, SOCKET_NAME, Message, sandbox_of
+from offerd_agent.launcher.protocol import PROTOCOL, SOCKET_NAME, Message
 from offerd_agent.launcher.request import Request
 from offerd_agent.launcher.supervisor import Supervisor
-from offerd_agent.launcher.trees import Trees
 
 STOP_GRACE_SECONDS = 1.0
 _DEADLINE_POLL_SECONDS = 0.05
@@ -27,8 +28,8 @@ class Server:
         self._journal = Journal(Path("journal"), boot_id())
         self._peer: Peer | None = None
         self._selector = selectors.DefaultSelector()
-        self._trees = Trees(Path("cgroups"))
-        self._supervisor = Supervisor(self._report, self._selector, self._trees)
+        self._cgroups = CgroupTrees(Path("cgroups"))
+        self._supervisor = Supervisor(self._report, self._selector, self._cgroups)
         self._listener = _listen()
         self._wakeups = _wake_on_exits()
         self._selector.register(self._listener, selectors.EVENT_READ, self._accept)
@@ -43,7 +44,7 @@ class Server:
             self._obey_some()
             self._supervisor.settle()
             self._flush()
-        self._trees.sweep_recorded()
+        self._cgroups.sweep_recorded()
         Path(SOCKET_NAME).unlink(missing_ok=True)
 
     def _save_outcomes(self) -> bool:
@@ -66,7 +67,7 @@ class Server:
         running = [each for each in self._journal.launches.values() if each["kind"] != "ended"]
         if running and self._journal.same_boot:
             kill_leftovers(running)
-        self._trees.sweep_recorded()
+        self._cgroups.sweep_recorded()
         for launch in running:
             self._report({"kind": "ended", "id": launch["id"], "lost": True})
 
@@ -121,7 +122,7 @@ class Server:
                 self._supervisor.renew(Lease(order["heard_ms"], order["length_ms"]))
             case "kill":
                 self._supervisor.kill(
-                    order["id"], order.get("most_grace_seconds"), order.get("cause", {})
+                    order["id"], order.get("max_grace_seconds"), order.get("cause", {})
                 )
             case "resize":
                 self._supervisor.resize(order["id"], Request.of(order))
@@ -138,10 +139,10 @@ class Server:
 
     def _start(self, order: Message) -> None:
         """On record first, or the launcher's death could leave a process that nobody knows of."""
-        self._journal.record({"kind": "starting", "id": order["id"], "sandbox": sandbox_of(order)})
+        self._journal.record({"kind": "starting", "id": order["id"], "sandbox": order["sandbox"]})
         if failure := self._journal.failure:
             error = f"cannot record the launch in the agent's work directory: {failure}"
-            self._report({"kind": "ended", "id": order["id"], "error": error, "exit_code": 126})
+            self._report(StartFailed(error).outcome(order["id"]))
         else:
             self._supervisor.start(order)
 

@@ -1,33 +1,20 @@
 """Starting one task's process."""
 
-import errno
 import os
 import selectors
 import subprocess
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 from offerd_agent.launcher import priority
 from offerd_agent.launcher.account import acting_as
 from offerd_agent.launcher.cgroup import Cgroup
+from offerd_agent.launcher.failures import StartedBefore, StartFailed, explain
 from offerd_agent.launcher.parentage import die_with_parent
 from offerd_agent.launcher.protocol import Message
 from offerd_agent.launcher.pump import Pump
 from offerd_agent.launcher.request import Request
 from offerd_agent.launcher.segments import STREAMS, SegmentWriter
-
-_SHOWN_CHARACTERS = 200
-
-
-class StartedBefore(Exception):
-    """The launch has left its output here, though no record of it survives."""
-
-
-class StartFailed(Exception):
-    def __init__(self, message: str, exit_code: int = 126) -> None:
-        super().__init__(message)
-        self.exit_code = exit_code
 
 
 def spawn(
@@ -52,8 +39,9 @@ def spawn(
 
 def _prepare(order: Message, pipes: list[tuple[int, int]]) -> None:
     try:
-        for directory in ("output", "sandbox"):
-            os.mkdir(order[directory], 0o700)  # noqa: PTH102
+        os.mkdir(order["output"], 0o700)  # noqa: PTH102
+        if not order["shipped"]:
+            os.mkdir(order["sandbox"], 0o700)  # noqa: PTH102
         for _ in STREAMS:
             pipes.append(os.pipe())
         if user := order["user"]:
@@ -86,7 +74,7 @@ def _execute(order: Message, cgroup: Cgroup | None, stdout: int, stderr: int) ->
                     **in_child,
                 )
             except OSError as error:
-                raise _explain(error, order) from None
+                raise explain(error, order) from None
             except subprocess.SubprocessError:
                 raise StartFailed("cannot join the task's cgroup, or become its user") from None
     except OSError as error:
@@ -108,27 +96,3 @@ def _confine(order: Message, cgroup: Cgroup | None) -> None:
         os.setreuid(user["uid"], user["uid"])
     if order["leased"]:  # Nobody would be left to end its lease. A change of user clears this.
         die_with_parent()
-
-
-def _explain(error: OSError, order: Message) -> StartFailed:
-    program, cwd = order["argv"][0], order["cwd"]
-    who = f" as {order['user']['name']}" if order["user"] else ""
-    if error.filename == cwd != program:
-        shown = repr(cwd[:_SHOWN_CHARACTERS])
-        return StartFailed(f"cannot enter the working directory {shown}{who}: {error.strerror}")
-    failed = f"cannot run {program[:_SHOWN_CHARACTERS]!r}"
-    if not _is_missing(error, order):
-        return StartFailed(f"{failed}{who}: {error.strerror}")
-    if "/" in program:
-        return StartFailed(f"{failed}: no such file, or no such interpreter", 127)
-    hint = "; no shell is involved, so use sh -c for a command line" if " " in program else ""
-    return StartFailed(f"{failed}: not found on the task's PATH{hint}", 127)
-
-
-def _is_missing(error: OSError, order: Message) -> bool:
-    """A directory on the PATH that is closed to the user makes a missing program seem forbidden."""
-    program = order["argv"][0]
-    if error.errno != errno.EACCES or "/" in program:
-        return error.errno == errno.ENOENT
-    places = (Path(order["cwd"], each, program) for each in os.get_exec_path(order["env"]))
-    return not any(map(os.path.lexists, places))

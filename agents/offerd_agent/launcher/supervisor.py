@@ -8,16 +8,18 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
+from offerd_agent.launcher.cgroup_trees import CgroupTrees
 from offerd_agent.launcher.children import Children
+from offerd_agent.launcher.failures import StartedBefore, StartFailed
 from offerd_agent.launcher.lease import Lease, clock_ms
 from offerd_agent.launcher.processes import Table, cpu_seconds_in, look
-from offerd_agent.launcher.protocol import Message, sandbox_of
+from offerd_agent.launcher.protocol import Message
 from offerd_agent.launcher.request import Request
-from offerd_agent.launcher.spawn import StartedBefore, StartFailed, spawn
+from offerd_agent.launcher.spawn import spawn
 from offerd_agent.launcher.task import Task
-from offerd_agent.launcher.trees import Trees
 
-_KEPT = ("request", "leased", "gpus", "executor")  # Of an order, for the agent that comes next.
+# Of an order, for the agent or the launcher that comes next.
+_KEPT = ("sandbox", "request", "leased", "gpus", "executor")
 _WATCH_SECONDS = 0.5
 _WATCH_SHARE = 0.05  # Of a core. With very many tasks the watch slows down instead.
 _HURRY_SECONDS = 5  # After SIGKILL. A task that outlasts this waits for something else.
@@ -25,9 +27,12 @@ _HURRY_SECONDS = 5  # After SIGKILL. A task that outlasts this waits for somethi
 
 class Supervisor:
     def __init__(
-        self, report: Callable[[Message], None], selector: selectors.BaseSelector, trees: Trees
+        self,
+        report: Callable[[Message], None],
+        selector: selectors.BaseSelector,
+        cgroups: CgroupTrees,
     ) -> None:
-        self._trees = trees
+        self._cgroups = cgroups
         self._watch_at = 0.0
         self._report = report
         self._selector = selector
@@ -43,7 +48,7 @@ class Supervisor:
 
     @property
     def has_deadlines(self) -> bool:
-        return bool(self._ending or self._leased) or self._trees.has_lingering
+        return bool(self._ending or self._leased) or self._cgroups.has_lingering
 
     @property
     def seconds_until_watch(self) -> float:
@@ -62,7 +67,7 @@ class Supervisor:
         except StartedBefore:
             self._report(ended | {"lost": True})
         except StartFailed as failure:
-            self._report(ended | {"error": str(failure), "exit_code": failure.exit_code})
+            self._report(failure.outcome(order["id"]))
         else:
             self._admit(task, order)
 
@@ -70,21 +75,21 @@ class Supervisor:
         self._enforce_lease()  # One that ran out during a suspend stays run out.
         self._lease = lease
 
-    def kill(self, launch_id: str, most_grace_seconds: float | None, cause: Message) -> None:
+    def kill(self, launch_id: str, max_grace_seconds: float | None, cause: Message) -> None:
         self.reap()  # A kill that comes too late is not the cause.
         if task := self._tasks.get(launch_id):
             grace_seconds = task.grace_seconds
-            if most_grace_seconds is not None:
-                grace_seconds = min(grace_seconds, most_grace_seconds)
+            if max_grace_seconds is not None:
+                grace_seconds = min(grace_seconds, max_grace_seconds)
             self._stop(task, time.monotonic() + grace_seconds, self._children.look(), cause)
 
     def resize(self, launch_id: str, request: Request) -> None:
         if task := self._tasks.get(launch_id):
             task.resize(request)
 
-    def kill_all(self, longest_grace_seconds: float) -> None:
+    def kill_all(self, max_grace_seconds: float) -> None:
         for launch_id in self._tasks:
-            self.kill(launch_id, longest_grace_seconds, {})
+            self.kill(launch_id, max_grace_seconds, {})
 
     def reap(self) -> None:
         with suppress(ChildProcessError):
@@ -98,8 +103,8 @@ class Supervisor:
             self.watch()
         self._finish_due(now := time.monotonic())
         stopped = (t for t in self._ending.values() if t.request.revocable and t.kill_requested)
-        self._trees.lift(any(now < task.sigkill_at + _HURRY_SECONDS for task in stopped))
-        self._trees.remove_lingering()
+        self._cgroups.lift(any(now < task.sigkill_at + _HURRY_SECONDS for task in stopped))
+        self._cgroups.remove_lingering()
 
     def watch(self) -> Message:
         """Measure each task, stop those that are out of memory, and return the `measured`.
@@ -124,7 +129,7 @@ class Supervisor:
     def _spawn(self, order: Message) -> Task:
         began = time.monotonic()
         try:
-            cgroup = self._trees.add(order)
+            cgroup = self._cgroups.add(order)
         except OSError as error:
             where = f"{error.filename}: {error.strerror}"
             raise StartFailed(f"cannot make the task's cgroup: {where}") from None
@@ -132,7 +137,7 @@ class Supervisor:
             return Task(order, began, *spawn(order, cgroup, self._selector), cgroup)
         except (StartedBefore, StartFailed):
             if cgroup:
-                self._trees.remove(cgroup)
+                self._cgroups.remove(cgroup)
             raise
 
     def _admit(self, task: Task, order: Message) -> None:
@@ -145,7 +150,7 @@ class Supervisor:
         if order["leased"]:
             self._leased[task.id] = task
         kept = {key: order[key] for key in _KEPT if key in order}
-        traces = {"pid": task.pid, "start_time": task.start_time, "sandbox": sandbox_of(order)}
+        traces = {"pid": task.pid, "start_time": task.start_time}
         self._report({"kind": "started", "id": task.id} | traces | kept)
 
     def _finish_due(self, now: float) -> None:
@@ -166,7 +171,7 @@ class Supervisor:
             pump.finish()
         outcome = task.outcome()
         if task.cgroup:
-            self._trees.remove(task.cgroup)
+            self._cgroups.remove(task.cgroup)
         self._report({"kind": "ended", "id": task.id} | outcome)
 
     def _enforce_lease(self) -> None:

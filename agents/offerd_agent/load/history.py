@@ -53,14 +53,13 @@ class LoadHistory:
     def bucket_seconds(self) -> float:
         return max(self.span_seconds / BUCKETS, 1.0)
 
-    def add(self, sample: Sample) -> bool:
-        """True if it filled a bucket, which is a good moment to save.
+    def add(self, sample: Sample) -> None:
+        """A task that the sample lacks is taken to go on as before: only `keep_only` ends one.
 
-        A task that the sample lacks is taken to go on as before: only `keep_only` ends one. For
-        the history to outlast a reboot, `sample.at` must be the time of day.
+        For the history to outlast a reboot, `sample.at` must be the time of day.
         """
         if sample.seconds <= 0:
-            return False
+            return
         if self._ends and (ahead := self._ends[-1] - sample.at) > 0:  # The clock was set back.
             self._ends = [end - ahead for end in self._ends]
         self._latest.update(sample.tasks)
@@ -74,12 +73,10 @@ class LoadHistory:
         for table, loads in zip(self._tables, self._latest_loads(), strict=True):
             table.measure(loads, sample.seconds)
         # Samples jitter: stop at the one that comes closest to a bucket's length.
-        is_full = self._open_seconds[0] + sample.seconds / 2 >= self.bucket_seconds
-        if is_full:
+        if self._open_seconds[0] + sample.seconds / 2 >= self.bucket_seconds:
             self._close_bucket(sample.at)
         while self._ends and self._ends[0] <= sample.at - self.span_seconds:
             self._drop_oldest_bucket()
-        return is_full
 
     def keep_only(self, running: Container[str]) -> None:
         """Forget every other task, as if it had never run."""

@@ -23,9 +23,9 @@ _DIGEST = re.compile(r"[0-9a-f]{64}")
 
 
 class BundleCache:
-    def __init__(self, directory: Path, most_bytes: int = CACHE_BYTES) -> None:
+    def __init__(self, directory: Path, max_bytes: int = CACHE_BYTES) -> None:
         self._directory = directory
-        self._most_bytes = most_bytes
+        self._max_bytes = max_bytes
 
     def read(self, digest: str) -> bytes | None:
         """A copy that a crash has cut short counts as absent."""
@@ -54,7 +54,7 @@ class BundleCache:
         kept.sort(key=lambda each: each[0].st_mtime_ns, reverse=True)
         for count, (found, file) in enumerate(kept, 1):
             size_bytes += found.st_size
-            if size_bytes > self._most_bytes or count >= CACHE_BUNDLES:
+            if size_bytes > self._max_bytes or count >= CACHE_BUNDLES:
                 file.unlink(missing_ok=True)
 
 

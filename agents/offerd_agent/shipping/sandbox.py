@@ -15,6 +15,7 @@ from itertools import count
 from offerd.bundle import MAX_DEPTH, is_plain_path
 from offerd.errors import Invalid
 from offerd.v1.agent_pb2 import FileChunk, FileEntry
+from offerd_agent.retention import COLLECTED
 
 CHUNK_BYTES = 512 * 1024
 MAX_LISTED = 10_000
@@ -119,8 +120,7 @@ def _enter(sandbox: str) -> Iterator[tuple[int, int]]:
         descriptor = os.open(sandbox, _OPEN | os.O_DIRECTORY)
     except FileNotFoundError:
         raise Invalid(
-            "the agent has no sandbox for it: that was collected by age or size (see the agent's "
-            "--keep-for and --keep-size), or the task has not started"
+            f"the agent has no sandbox for it: that was {COLLECTED}, or the task has not started"
         ) from None
     try:
         yield descriptor, os.fstat(descriptor).st_uid

@@ -31,8 +31,8 @@ class Staging:
         self._work_dir = work_dir
         self._masters = masters
         self._launches = launches
-        self._cache = BundleCache(work_dir.root / "bundles")
-        self._drafts = work_dir.root / "sandboxes" / "unpacking"
+        self._cache = BundleCache(work_dir.bundles)
+        self._drafts = work_dir.unpacking
         self._waiting: dict[_Key, deque[str]] = {}
         self._new: asyncio.Queue[_Key] = asyncio.Queue()
         self._turns = asyncio.Semaphore(_BUNDLES_AT_ONCE)
@@ -82,7 +82,7 @@ class Staging:
     async def _stage(self, launch_id: str, data: bytes) -> None:
         if not self._is_wanted(launch_id):
             return
-        user = self._launches.unpacking[launch_id].order["user"]
+        user = self._launches.unpacking[launch_id]["user"]
         try:
             await asyncio.to_thread(
                 self._fill, launch_id, data, user and (user["uid"], user["gid"])

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import groupby
 from operator import itemgetter
+from tempfile import TemporaryFile
 
 from offerd.errors import OfferdError
 
@@ -30,21 +31,28 @@ def measure(events: Events) -> Iterator[dict[str, float]]:
     """Yield figures each second, until perf ends."""
     command = ["perf", "stat", "--all-cpus", "-I", "1000", "-x", ";", "--log-fd", "1"]
     command += [f"--event={name}" for name in events.names]
-    try:
-        perf = subprocess.Popen(
-            command, stdout=subprocess.PIPE, text=True, env=os.environ | {"LC_ALL": "C"}
-        )
-    except OSError as error:
-        raise OfferdError(f"cannot run perf (Debian's linux-perf): {error.strerror}") from None
-    with perf:
+    with TemporaryFile("w+", errors="replace") as errors:
         try:
-            yield from read_intervals(perf.stdout or (), events)
-            code = perf.wait()
-        finally:
-            perf.kill()
+            perf = subprocess.Popen(
+                command,
+                stdout=subprocess.PIPE,
+                stderr=errors,
+                text=True,
+                env=os.environ | {"LC_ALL": "C"},
+            )
+        except OSError as error:
+            raise OfferdError(f"cannot run perf (Debian's linux-perf): {error.strerror}") from None
+        with perf:
+            try:
+                yield from read_intervals(perf.stdout or (), events)
+                code = perf.wait()
+            finally:
+                perf.kill()
+        errors.seek(0)
+        cause = errors.read().removeprefix("Error:").strip().partition("\n")[0].rstrip(".")
     raise OfferdError(
-        f"perf exited with {code}; it needs events that `perf list` names, and root, "
-        "CAP_PERFMON or kernel.perf_event_paranoid=0"
+        f"perf failed ({cause or f'exit code {code}'}); it needs events that `perf list` names, "
+        "and root, CAP_PERFMON or kernel.perf_event_paranoid=0"
     )
 
 

@@ -20,7 +20,7 @@ from offerd_agent.launcher.request import Request
 _SWEEP_SECONDS = 3
 
 
-class Tree:
+class CgroupTree:
     def __init__(self, place: Message) -> None:
         """`place` has a `name`, a `version` and the agent's own `directories`."""
         self.place = place
@@ -82,18 +82,18 @@ class Tree:
         self._revocable.set_idle(not self._is_lifted)
 
 
-class Trees:
+class CgroupTrees:
     """One, unless an agent came back in another cgroup. A file names them for the next launcher."""
 
     def __init__(self, record: Path) -> None:
         self._record = record
-        self._trees: list[Tree] = []
+        self._trees: list[CgroupTree] = []
         self._lingering: list[Cgroup] = []
 
     def sweep_recorded(self) -> None:
         with suppress(OSError, ValueError):
             places = json.loads(self._record.read_bytes())
-            if all([Tree(place).sweep() for place in places]):  # noqa: C419
+            if all([CgroupTree(place).sweep() for place in places]):  # noqa: C419
                 self._record.unlink()
 
     def add(self, order: Message) -> Cgroup | None:
@@ -101,7 +101,7 @@ class Trees:
             return None
         tree = next((tree for tree in self._trees if tree.place == place), None)
         if tree is None:
-            tree = Tree(place)
+            tree = CgroupTree(place)
             self._record.write_text(json.dumps([each.place for each in (*self._trees, tree)]))
             tree.create()
             self._trees.append(tree)

@@ -9,13 +9,13 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 
-from offerd_agent.workdir import WorkDir, is_launch_id
+from offerd_agent.workdir import LAUNCH_DIRECTORIES, WorkDir, is_launch_id
 
 log = logging.getLogger(__name__)
 
-MOST_LAUNCHES = 100_000
+MAX_LAUNCHES = 100_000
 READING_SECONDS = 60  # So young an output may still be on its way to its reader.
-_PARTS = ("sandboxes", "output")
+COLLECTED = "collected by age or size (see the agent's --keep-for and --keep-size)"
 _LAUNCHES_PER_COMMAND = 250
 _SHORTEST_PERIOD, _LONGEST_PERIOD = 0.5, 60.0
 
@@ -30,7 +30,7 @@ class Retention:
         for count, launch_id in enumerate(sorted(ages, key=ages.__getitem__), 1):
             age = ages[launch_id]
             total_bytes += sizes.get(launch_id, 0)
-            crowded = total_bytes > self.size_bytes or count > MOST_LAUNCHES
+            crowded = total_bytes > self.size_bytes or count > MAX_LAUNCHES
             if age > self.seconds or (crowded and age > READING_SECONDS):
                 surplus.append(launch_id)
         return surplus[::-1]
@@ -78,7 +78,7 @@ class Collector:
     def _unknown(self) -> list[str]:
         """The launches that have yet to be examined. Those that are gone are forgotten."""
         names: set[str] = set()
-        for part in _PARTS:
+        for part in LAUNCH_DIRECTORIES:
             with os.scandir(self._work_dir.root / part) as entries:
                 names.update(entry.name for entry in entries)
         for launch_id in self._ended_at.keys() - names:
@@ -137,4 +137,4 @@ def _batches(launch_ids: list[str]) -> Iterator[list[str]]:
 
 
 def _paths(launch_ids: list[str]) -> list[str]:
-    return [f"{part}/{launch_id}" for launch_id in launch_ids for part in _PARTS]
+    return [f"{part}/{launch_id}" for launch_id in launch_ids for part in LAUNCH_DIRECTORIES]

@@ -1,0 +1,62 @@
+"""Why a task's process did not start."""
+
+import errno
+import os
+from pathlib import Path
+
+from offerd_agent.launcher.protocol import Message
+
+CANNOT_RUN, NOT_FOUND = 126, 127  # A shell's exit codes.
+_SHOWN_CHARACTERS = 200
+
+
+class StartedBefore(Exception):
+    """The launch has left its output here, though no record of it survives."""
+
+
+class StartFailed(Exception):
+    def __init__(self, message: str, exit_code: int = CANNOT_RUN) -> None:
+        super().__init__(message)
+        self._exit_code = exit_code
+
+    def outcome(self, launch_id: str) -> Message:
+        return {"kind": "ended", "id": launch_id, "error": str(self), "exit_code": self._exit_code}
+
+
+def explain(error: OSError, order: Message) -> StartFailed:
+    """Call it with the rights of the task's user."""
+    program, cwd = order["argv"][0], order["cwd"]
+    who = f" as {order['user']['name']}" if order["user"] else ""
+    if error.filename == cwd != program:
+        return StartFailed(
+            f"cannot enter the working directory {_shown(cwd)}{who}: {error.strerror}"
+        )
+    failed = f"cannot run {_shown(program)}"
+    directories = [""] if "/" in program else os.get_exec_path(order["env"])
+    exists = any(map(os.path.exists, (Path(cwd, each, program) for each in directories)))
+    # A directory on the PATH that is closed to the user makes a missing program seem forbidden.
+    seems_forbidden = error.errno == errno.EACCES and "/" not in program
+    if not exists and (error.errno == errno.ENOENT or seems_forbidden):
+        return StartFailed(f"{failed}: {_absence(program, order)}", NOT_FOUND)
+    if error.errno == errno.ENOENT:
+        advice = "check its #! line, which must not end in CRLF"
+        return StartFailed(f"{failed}: its interpreter does not exist; {advice}", NOT_FOUND)
+    return StartFailed(f"{failed}{who}: {error.strerror}")
+
+
+def _absence(program: str, order: Message) -> str:
+    """A sandbox's path is left out, so that all tasks of an array fail in the same words."""
+    if "/" not in program:
+        hint = "; no shell is involved, so use sh -c for a command line" if " " in program else ""
+        return f"not found on the task's PATH{hint}"
+    if program.startswith("/"):
+        return "no such file on the agent's host"
+    if order["cwd"] != order["sandbox"]:
+        return f"no such file in {_shown(order['cwd'])}"
+    if order["shipped"]:
+        return "no such file in the shipped directory"
+    return "no such file in the task's sandbox, which starts empty; give cwd or an absolute path"
+
+
+def _shown(path: str) -> str:
+    return repr(path[:_SHOWN_CHARACTERS])
