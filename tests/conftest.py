@@ -18,18 +18,14 @@ if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
 @pytest.fixture
 def cluster(tmp_path):
     """A cluster of one test's own, with nothing started yet."""
-    cluster = Cluster(tmp_path)
-    yield cluster
-    cluster.stop()
+    with Cluster(tmp_path) as cluster:
+        yield cluster
 
 
 @pytest.fixture(scope="module")
 def running_cluster(tmp_path_factory):
     """A master with the gate off, and one 4-CPU agent, shared by the tests of a module."""
-    cluster = Cluster(tmp_path_factory.mktemp("cluster"))
-    try:
+    with Cluster(tmp_path_factory.mktemp("cluster")) as cluster:
         cluster.start_master()
         cluster.start_agent()
         yield cluster
-    finally:
-        cluster.stop()

@@ -6,6 +6,9 @@ import subprocess
 
 from tests.live import PATIENCE_SECONDS, free_ports, program, wait_until
 
+# A lone member has nobody to hear from, and yet waits out a timeout before it leads.
+_LONE = ("--heartbeat-interval=50", "--election-timeout=250")
+
 
 class Etcd:
     """`with Etcd(directory, 3) as etcd:` starts it. Members go by their index.
@@ -25,7 +28,7 @@ class Etcd:
         self.processes = {}
         self._peers = [f"http://{host}:{ports.pop()}" for host in hosts]
         self._wrappers = wrappers or [()] * len(hosts)
-        self._flags = flags
+        self._flags = (*flags, *_LONE) if len(hosts) == 1 else flags
 
     @property
     def urls(self):

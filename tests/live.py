@@ -3,13 +3,15 @@
 import asyncio
 import json
 import os
+import secrets
 import shutil
+import signal
 import socket
 import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -28,11 +30,12 @@ ROOT = Path(__file__).parent.parent
 
 
 def wait_until(condition, what="the condition"):
-    """Return the first true result of `condition()`."""
-    deadline = time.monotonic() + PATIENCE_SECONDS
+    """Return the first true result of `condition()`. The longer it takes, the less often we ask."""
+    began = time.monotonic()
     while not (result := condition()):
-        assert time.monotonic() < deadline, f"gave up waiting for {what}"
-        time.sleep(0.02)
+        waited = time.monotonic() - began
+        assert waited < PATIENCE_SECONDS, f"gave up waiting for {what}"
+        time.sleep(min(0.02 + waited / 20, 0.25))
     return result
 
 
@@ -56,9 +59,13 @@ def shared(name):
 
 
 def free_ports(count):
-    with ExitStack() as stack:
-        probes = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
-        return [probe.getsockname()[1] for probe in probes]
+    """They lie below the kernel's own choices, so no other test's socket takes one meanwhile."""
+    ports = set()
+    while len(ports) < count:
+        port = 10_000 + secrets.randbelow(20_000)
+        with suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            ports.add(port)
+    return list(ports)
 
 
 def stop_launcher(work_dir):
@@ -83,16 +90,20 @@ class Cluster:
         self.agents = {}
         self._processes = []
 
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.stop()
+
     @property
     def connection(self):
         return Connection.read(self.connection_file)
 
     def start_master(self, config="", gate="off"):
         """Start the master, or start it again on the same address and state."""
-        listen = "127.0.0.1:0"
-        if self.connection_file.exists():
-            listen = self.connection.masters[0]
         written = self._written_at()
+        listen = self.connection.masters[0] if written else f"127.0.0.1:{free_ports(1)[0]}"
         config_file = self.directory / "master.toml"
         config_file.write_text(config)
         self.master = self.spawn(
@@ -108,11 +119,18 @@ class Cluster:
         work_dir = self.directory / name
         if task_user:
             flags = ("--task-user", task_user, *flags)
+        before = self.registrations(name)
         self.agents[name] = agent = self.spawn(
             name, "agent", "--work-dir", work_dir, "--name", name, "--resources", resources, *flags
         )
-        self._wait_for_start(agent, name, lambda: self.agent_states().get(name) == "active")
+        self._wait_for_start(agent, name, lambda: self.registrations(name) > before)
         return agent
+
+    def registrations(self, name):
+        """How often a master has accepted the agent. Its log is far cheaper to poll than a call."""
+        with suppress(FileNotFoundError):
+            return self.log(name).count('"registered"')
+        return 0
 
     def agent_states(self):
         with suppress(Unreachable), Client(self.connection) as client:
@@ -146,6 +164,7 @@ class Cluster:
     def stop(self):
         for process in reversed(self._processes):
             process.terminate()
+            process.send_signal(signal.SIGCONT)  # A failed test may have left it frozen.
             process.wait(PATIENCE_SECONDS)
         for name in self.agents:
             stop_launcher(self.directory / name)

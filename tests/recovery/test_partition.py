@@ -32,8 +32,7 @@ class Site:
         self.spawn(self.near, "master", *OFFERD, "master", "--data-dir", "master", *flags)
         for host in (self.near, self.far):
             self._start_agent(host)
-        wait_until(lambda: "master serving" in self.log("master"), "the master")
-        wait_until(lambda: self.agent_states() == {"near": "active", "far": "active"}, "agents")
+        wait_until(lambda: all('"registered"' in self.log(name) for name in ("near", "far")))
 
     def spawn(self, host, log_name, *command):
         with (self._directory / f"{log_name}.log").open("ab") as log:

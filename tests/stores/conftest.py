@@ -6,18 +6,10 @@ from offerd.master.config import EtcdSettings
 from tests.etcd import Etcd
 
 
-@pytest.fixture(scope="session")
-def three_members(tmp_path_factory):
-    with Etcd(tmp_path_factory.mktemp("etcd"), 3) as etcd:
+@pytest.fixture(scope="module")
+def etcd(tmp_path_factory):
+    with Etcd(tmp_path_factory.mktemp("etcd")) as etcd:
         yield etcd
-
-
-@pytest.fixture
-def etcd(three_members):
-    """It is shared, so members that an earlier test killed are started again."""
-    if len(three_members.processes) < 3:
-        three_members.start()
-    return three_members
 
 
 @pytest.fixture

@@ -26,6 +26,18 @@ def intercept(store, method, instead):
     store.etcd.call = call
 
 
+async def stop_renewals(store):
+    """From its next renewal on, it hears nothing more of the election."""
+    is_stuck = asyncio.Event()
+
+    async def hang(_):
+        is_stuck.set()
+        await asyncio.Future()
+
+    intercept(store, "LeaseKeepAlive", hang)
+    await is_stuck.wait()
+
+
 async def test_a_standby_knows_the_leader_and_follows_it_in_office(settings):
     async with open_etcd(settings, ONE) as one, open_etcd(settings, TWO) as two:
         await one.lead()
@@ -44,8 +56,7 @@ async def test_a_standby_knows_the_leader_and_follows_it_in_office(settings):
 async def test_etcd_itself_refuses_a_deposed_leader(etcd, settings):
     async with open_etcd(settings, ONE) as one, open_etcd(settings, TWO) as two:
         await one.lead()
-        intercept(one, "LeaseKeepAlive", lambda send: asyncio.Future())  # It hears nothing more.
-        await asyncio.sleep(0.5)
+        await stop_renewals(one)
         etcd.ctl("del", f"{settings.prefix}/masters/leader")
         await two.lead()
         one.check_lead()
@@ -58,7 +69,7 @@ async def test_a_leader_that_cannot_renew_stops_before_the_next_starts(settings)
     brief = settings.model_copy(update={"lease_ms": 2000})
     async with open_etcd(brief, ONE) as one, open_etcd(settings, TWO) as two:
         await one.lead()
-        intercept(one, "LeaseKeepAlive", lambda send: asyncio.Future())
+        await stop_renewals(one)
         await two.lead()
         with pytest.raises(Unreachable, match="not renewed"):
             one.check_lead()
@@ -172,12 +183,13 @@ async def test_the_leader_compacts_history(settings):
         assert await store.load() == {"k": b"kept"}
 
 
-async def test_a_term_outlasts_the_death_of_etcds_leader(etcd, settings):
-    async with open_etcd(settings, ONE) as store:
-        await store.lead()
-        etcd.kill(etcd.leader())
-        await store.commit({"k": b"v"})
-        assert await store.load() == {"k": b"v"}
+async def test_a_term_outlasts_the_death_of_etcds_leader(tmp_path):
+    with Etcd(tmp_path, 3) as etcd:
+        async with open_etcd(EtcdSettings(endpoints=etcd.endpoints, lease=30), ONE) as store:
+            await store.lead()
+            etcd.kill(etcd.leader())
+            await store.commit({"k": b"v"})
+            assert await store.load() == {"k": b"v"}
 
 
 async def test_a_full_etcd_says_what_to_do(tmp_path):

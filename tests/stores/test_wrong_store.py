@@ -1,5 +1,6 @@
 """A data directory serves one cluster, and accepts only the tokens that it should."""
 
+import asyncio
 from dataclasses import replace
 
 import pytest
@@ -9,7 +10,7 @@ from offerd.master.config import MasterConfig
 from offerd.master.server import serve
 from offerd.master.stores.transfer import export_file, import_file
 from tests.live import wait_until
-from tests.stores.test_masters import ANY_PORTS, config_for
+from tests.stores.support import config_for, submit
 
 LONE = MasterConfig(listen="127.0.0.1:0", http="127.0.0.1:0")
 
@@ -22,6 +23,11 @@ def _spare_this_process(monkeypatch):
 async def start_and_stop(config, home):
     async with serve(config, home) as connection:
         return connection
+
+
+async def users_seen(connection, token):
+    with Client(replace(connection, token=token)) as client:
+        return [user.name for user in await asyncio.to_thread(client.users)]
 
 
 def stop(process):
@@ -55,7 +61,8 @@ def test_a_lost_database_kills_no_task(cluster, tmp_path):
     stop(cluster.master)
     stop(agent)
     (home / "state.db").rename(tmp_path / "state.db")
-    assert "state.db is missing" in cluster.cli("master", "--data-dir", home, *ANY_PORTS).stderr
+    any_ports = "--listen", "127.0.0.1:0", "--http", "127.0.0.1:0"
+    assert "state.db is missing" in cluster.cli("master", "--data-dir", home, *any_ports).stderr
     assert not (home / "state.db").exists()
 
     (home / "cluster-id").unlink()
@@ -71,35 +78,58 @@ def test_a_lost_database_kills_no_task(cluster, tmp_path):
 
 
 @pytest.mark.parametrize("replaced", [False, True])
-async def test_back_on_sqlite_only_the_directorys_own_tokens_are_good(
-    cluster, settings, tmp_path, replaced
-):
+async def test_back_on_sqlite_only_the_directorys_own_tokens_are_good(settings, tmp_path, replaced):
     on_etcd, home = LONE.model_copy(update={"etcd": settings}), tmp_path / "master"
     others = await start_and_stop(on_etcd, tmp_path / "other")
     before = await start_and_stop(on_etcd, home)
     await export_file(file := tmp_path / "backup.json", on_etcd, None)
     await import_file(file, LONE, home, overwrite=False)
     if replaced:
-        cluster.connection_file.unlink()
-    cluster.start_master()
-    with Client(cluster.connection) as client:
-        assert [user.name for user in client.users()] == ["admin", "agents"]
-    for old in (others, before) if replaced else (others,):
-        with (
-            pytest.raises(Unauthenticated),
-            Client(replace(cluster.connection, token=old.token)) as client,
-        ):
-            client.users()
+        (home / "connection.toml").unlink()
+    async with serve(LONE, home) as connection:
+        assert await users_seen(connection, connection.token) == ["admin", "agents"]
+        for old in (others, before) if replaced else (others,):
+            with pytest.raises(Unauthenticated):
+                await users_seen(connection, old.token)
 
 
-async def test_a_token_can_be_replaced_on_the_way_to_etcd(cluster, settings, tmp_path):
+async def test_a_token_can_be_replaced_on_the_way_to_etcd(settings, tmp_path):
+    on_etcd = LONE.model_copy(update={"etcd": settings})
     before = await start_and_stop(LONE, home := tmp_path / "master")
     await export_file(file := tmp_path / "backup.json", LONE, home)
-    await import_file(file, MasterConfig(etcd=settings), None, overwrite=False)
-    cluster.connection_file.unlink()
-    cluster.start_master(config_for(settings.endpoints, settings.prefix))
-    with (
-        pytest.raises(Unauthenticated),
-        Client(replace(cluster.connection, token=before.token)) as client,
-    ):
-        client.users()
+    await import_file(file, on_etcd, None, overwrite=False)
+    (home / "connection.toml").unlink()
+    async with serve(on_etcd, home) as connection:
+        with pytest.raises(Unauthenticated):
+            await users_seen(connection, before.token)
+
+
+async def test_a_cluster_moves_to_etcd_while_a_task_runs(cluster, settings, tmp_path):
+    cluster.start_master()
+    cluster.start_agent()
+    before, home, file = cluster.connection, tmp_path / "master", tmp_path / "backup.json"
+    script = f"echo ran >> {tmp_path}/runs; until [ -e {tmp_path}/go ]; do sleep 0.1; done"
+    job_id = submit(before, ["sh", "-c", script])
+    wait_until((tmp_path / "runs").exists)
+    assert (
+        "1 agent, 1 framework, 1 job"
+        in cluster.cli("state", "export", file, "--data-dir", home).stderr
+    )
+    cluster.master.terminate()
+    cluster.master.wait()
+
+    (config := tmp_path / "etcd.toml").write_text(config_for(settings.endpoints, settings.prefix))
+    with pytest.raises(Invalid, match="offerd state import"):
+        await start_and_stop(LONE.model_copy(update={"etcd": settings}), home)
+    assert cluster.cli("state", "import", file, "--config", config).returncode == 0
+    cluster.start_master(config.read_text())
+    (tmp_path / "go").touch()
+    assert cluster.connection.token == before.token
+    with Client(cluster.connection) as client:
+        assert client.wait(job_id).exit_code == 0
+    assert (tmp_path / "runs").read_text() == "ran\n"
+
+    cluster.master.terminate()
+    cluster.master.wait()
+    with pytest.raises(Invalid, match="state is in etcd"):
+        await start_and_stop(LONE, home)
