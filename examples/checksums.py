@@ -3,6 +3,7 @@
 python examples/checksums.py /shared/data/*.tar   # writes FILE.sha256 beside each FILE
 """
 
+import argparse
 import asyncio
 import sys
 from pathlib import Path
@@ -11,6 +12,7 @@ import offerd
 
 
 async def checksum(framework: offerd.Framework, path: Path) -> bool:
+    # A task starts in an empty sandbox, so it needs the whole path.
     command = ["sh", "-c", 'sha256sum "$0" > "$0.sha256"', str(path.absolute())]
     for _attempt in range(3):
         task = framework.launch(command, resources="cpus:0.5;mem:64")
@@ -27,4 +29,6 @@ async def main(paths: list[Path]) -> bool:
 
 
 if __name__ == "__main__":
-    sys.exit(0 if asyncio.run(main([Path(name) for name in sys.argv[1:]])) else 1)
+    parser = argparse.ArgumentParser(description="Write FILE.sha256 beside each FILE.")
+    parser.add_argument("files", metavar="FILE", type=Path, nargs="+")
+    sys.exit(0 if asyncio.run(main(parser.parse_args().files)) else 1)

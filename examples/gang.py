@@ -1,8 +1,9 @@
-"""Pass a token around a ring of N hosts: a gang whose members talk over their assigned ports.
+"""Pass a token around a ring of N tasks: a gang whose members talk over their assigned ports.
 
 python examples/gang.py 3
 """
 
+import argparse
 import asyncio
 import sys
 
@@ -38,7 +39,7 @@ async def main(size: int) -> bool:
         gang = framework.launch_gang(
             [["python3", "-c", MEMBER]] * size,
             "cpus:0.1;mem:32;ports:1",
-            max_per={"host": 1},
+            spread="host",
             time_limit="1m",
         )
         statuses = await gang
@@ -49,4 +50,6 @@ async def main(size: int) -> bool:
 
 
 if __name__ == "__main__":
-    sys.exit(0 if asyncio.run(main(int(sys.argv[1]))) else 1)
+    parser = argparse.ArgumentParser(description="Pass a token around a ring of tasks.")
+    parser.add_argument("size", type=int, nargs="?", default=3)
+    sys.exit(0 if asyncio.run(main(parser.parse_args().size)) else 1)

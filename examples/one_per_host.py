@@ -1,8 +1,9 @@
 """Run a command once on each of N hosts: a framework that chooses among classic offers.
 
-python examples/one_per_host.py 3 uname -a
+python examples/one_per_host.py 1 uname -a
 """
 
+import argparse
 import asyncio
 import sys
 
@@ -15,6 +16,7 @@ async def main(hosts: int, command: list[str]) -> bool:
     agents: dict[offerd.Task, str] = {}
     outcomes: list[offerd.TaskState] = []
     async with offerd.Framework("one-per-host", classic=True) as framework:
+        print(f"looking for {hosts} host(s) with {NEEDS} free", flush=True)
         async for event in framework:
             match event:
                 case offerd.Offer(agent=agent):
@@ -27,12 +29,19 @@ async def main(hosts: int, command: list[str]) -> bool:
                     del agents[task]  # Look again, at every agent.
                     framework.revive()
                 case offerd.Update(task, status) if status.state.terminal:
-                    print(f"{agents[task]}: {status.state} (offerd logs {task.launch_id})")
                     outcomes.append(status.state)
+                    how = f"{status.state}, {len(outcomes)} of {hosts}"
+                    print(f"{agents[task]}: {how} (offerd logs {task.launch_id})", flush=True)
                     if len(outcomes) == hosts:
                         break
     return set(outcomes) == {offerd.TaskState.FINISHED}
 
 
 if __name__ == "__main__":
-    sys.exit(0 if asyncio.run(main(int(sys.argv[1]), sys.argv[2:])) else 1)
+    parser = argparse.ArgumentParser(description="Run a command once on each of N hosts.")
+    parser.add_argument("hosts", metavar="N", type=int)
+    parser.add_argument("command", nargs=argparse.REMAINDER)
+    given = parser.parse_args()
+    if given.hosts < 1 or not given.command:
+        parser.error("give a number of hosts from 1, and then a command")
+    sys.exit(0 if asyncio.run(main(given.hosts, given.command)) else 1)

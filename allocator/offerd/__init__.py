@@ -10,15 +10,16 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from offerd import views
     from offerd.client.blocking import Client
+    from offerd.client.command import CommandLike
     from offerd.client.events import DrainNotice, Event, GangOffer, Offer, Refusal, Rescind, Update
     from offerd.client.framework import Framework, OffersLike
     from offerd.client.job_file import read_job
-    from offerd.client.job_spec import JobOptions, JobSpec, Runnable
+    from offerd.client.job_spec import JobOptions, JobSpec
     from offerd.client.options import TaskOptions
-    from offerd.client.role_changes import Quota, RoleChanges
+    from offerd.client.role_changes import RoleChanges
     from offerd.client.rules import Duration, RuleOptions, Texts
-    from offerd.client.shape import Amount
-    from offerd.client.tasks import CommandLike, Gang, ResourcesLike, Task, TaskSpec
+    from offerd.client.shape import Amount, ResourcesLike
+    from offerd.client.tasks import Gang, Task, TaskSpec
     from offerd.connection import Connection
     from offerd.core.command import Command
     from offerd.core.resources import Resources, parse_resources
@@ -58,14 +59,12 @@ __all__ = [
     "OfferdError",
     "OffersLike",
     "OverLimit",
-    "Quota",
     "Refusal",
     "Rescind",
     "Resources",
     "ResourcesLike",
     "RoleChanges",
     "RuleOptions",
-    "Runnable",
     "Status",
     "Task",
     "TaskOptions",
@@ -89,8 +88,9 @@ _MODULES = (
     "core.resources",
     "connection",
     "masters",
-    "client.rules",
+    "client.command",
     "client.shape",
+    "client.rules",
     "client.role_changes",
     "client.job_spec",
     "client.job_file",

@@ -34,6 +34,10 @@ class Unreachable(OfferdError):
     leader = ""  # The address to try instead, where the master knows it.
 
 
+class InDoubt(Unreachable):
+    """The call may have taken effect, and must not do so twice."""
+
+
 class NotTaken(Unreachable):
     """The call had no effect for certain, so it may be made again."""
 

@@ -1,14 +1,12 @@
 """Checks what people wrote against a model, and words the errors for them."""
 
 from collections.abc import Iterator, Mapping
-from pathlib import Path
 from typing import Any, TypeVar, get_args
 
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
 from offerd.errors import Invalid, suggest
-from offerd.tomlfile import read_toml
 
 AnyModel = TypeVar("AnyModel", bound=BaseModel)
 _MOST_ERRORS = 5
@@ -23,10 +21,6 @@ _BOUNDS = {
     "less_than": "below",
     "less_than_equal": "at most",
 }
-
-
-def read_model(model: type[AnyModel], path: Path) -> AnyModel:
-    return check_model(model, read_toml(path), str(path))
 
 
 def check_model(model: type[AnyModel], document: Mapping[str, Any], source: str) -> AnyModel:

@@ -21,7 +21,7 @@ from offerd.v1 import resources_pb2, rules_pb2, task_pb2
 _STATE_NUMBERS = {
     state: task_pb2.TaskState.Value(f"TASK_STATE_{state.name}") for state in TaskState
 }
-_STATES = {number: state for state, number in _STATE_NUMBERS.items()}
+STATES = {number: state for state, number in _STATE_NUMBERS.items()}
 
 
 @lru_cache(maxsize=1024)  # A few shapes make up most of the traffic.
@@ -132,12 +132,12 @@ def encode_status(status: Status) -> task_pb2.TaskStatus:
 
 
 def decode_status(message: task_pb2.TaskStatus) -> Status:
-    if message.state not in _STATES:
+    if message.state not in STATES:
         raise Invalid(f"{message.state} is not a known task state")
     exit_code = message.exit_code if message.HasField("exit_code") else None
     details = message.details if len(message.details) <= MAX_STATUS_CHARACTERS else ""
     cause = message.reason[:200], message.message[:4000]
-    return Status(_STATES[message.state], exit_code, *cause, details)
+    return Status(STATES[message.state], exit_code, *cause, details)
 
 
 def encode_usage(usage: Usage | None) -> task_pb2.Usage | None:

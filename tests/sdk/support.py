@@ -1,15 +1,13 @@
 """What the SDK's tests share."""
 
 import asyncio
-import subprocess
-import sys
 from contextlib import asynccontextmanager, suppress
 from dataclasses import replace
 
-from offerd import Update, rpc
+from offerd import TaskState, Update, rpc
 from offerd.v1 import operator_pb2
 from offerd.v1.operator_pb2_grpc import OperatorServiceStub
-from tests.live import PATIENCE_SECONDS, ROOT
+from tests.live import PATIENCE_SECONDS, free_ports
 
 SMALL = "cpus:0.1;mem:16"
 FOREVER = ["sleep", "600"]
@@ -24,11 +22,15 @@ def wait_for_file(path):
     return ["sh", "-c", 'until [ -e "$0" ]; do sleep 0.05; done', str(path)]
 
 
-def run_example(cluster, name, *arguments, cwd=None):
-    command = [sys.executable, ROOT / "examples" / f"{name}.py", *arguments]
-    return subprocess.run(
-        command, env=cluster.env, cwd=cwd, capture_output=True, text=True, timeout=PATIENCE_SECONDS
-    )
+def start_pair(cluster, config=""):
+    """Two agents that differ in attributes and hostname, each with two ports."""
+    cluster.start_master(config)
+    ports = iter(free_ports(4))
+    for name, attributes in {"a1": "rack:r1;ram:32", "a2": "rack:r2;ram:128;ssd:yes"}.items():
+        spans = ",".join(f"{port}-{port}" for port in (next(ports), next(ports)))
+        hostname = {"a1": "localhost", "a2": "127.0.0.1"}[name]
+        flags = ("--attributes", attributes, "--hostname", hostname)
+        cluster.start_agent(name, f"cpus:2;mem:1024;ports:[{spans}]", *flags)
 
 
 async def until(condition):
@@ -132,3 +134,14 @@ async def proxied(cluster):
             yield proxy, replace(cluster.connection, masters=(f"127.0.0.1:{port}",))
         finally:
             proxy.cut()
+
+
+async def stall_an_accept(proxy, framework, cluster, tmp_path, shape):
+    """Return a task whose Accept is held up in the proxy. The cluster has room for one `shape`."""
+    await framework.launch(wait_for_file(tmp_path / "go"), shape).started()
+    task = framework.launch(mark(tmp_path / "ran", "once"), shape)
+    await until(lambda: listed(cluster, framework.id).pending == 1)
+    proxy.stall("up")
+    (tmp_path / "go").touch()
+    await until(lambda: task.status.state is TaskState.STAGING)
+    return task

@@ -4,6 +4,8 @@ import pytest
 
 import offerd
 from offerd import Framework, Offer, Refusal, Rescind, TaskSpec, TaskState, Update
+from offerd.client.session import Session
+from offerd.v1 import framework_pb2 as pb
 from tests.sdk.support import FOREVER, SMALL, listed, next_event, next_outcome, until
 
 
@@ -105,6 +107,31 @@ async def test_an_outcome_that_was_not_dealt_with_comes_again(running_cluster):
         await crash_on_the_second_outcome()
     async with Framework("crashing", resume=first.id, **options) as second:
         assert tuple(second.tasks) == crash.value.args
+
+
+async def test_whoever_accepts_a_revocable_offer_hears_of_the_eviction(running_cluster):
+    with offerd.Client(running_cluster.connection) as client:
+        client.set_role("guest", limit={"cpus": 0}, borrow=True)
+    options = {"connection": running_cluster.connection, "accepts_revocable": True}
+    async with Framework("guest", role=["guest", "owner"], **options) as framework:
+        framework.request("r", "cpus:4", 1)
+        offer = await next_event(framework, Offer)
+        assert offer.revocable
+        [task] = framework.accept(offer, [TaskSpec(FOREVER)])
+        await task.started()
+        framework.launch(["true"], "cpus:4", role="owner")
+        update = await next_outcome(framework)
+        assert (update.task, task.evicted, task.attempt) == (task, True, 1)
+        assert update.usage == task.usage
+
+
+def test_an_unknown_state_is_ignored_and_is_no_sign_of_a_lost_accept():
+    session = Session(pb.Hello(), keep_tasks=False)
+    task = session.ledger.add("t", TaskState.STAGING)
+    [marker] = session.greet()[-1].reconcile.task_ids
+    for task_id in ("t", marker):
+        session.receive(pb.Event(update={"task_id": task_id, "status": {"state": 99}}))
+    assert (session.synced.is_set(), task.status.state) == (True, TaskState.STAGING)
 
 
 @pytest.mark.parametrize(

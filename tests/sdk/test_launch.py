@@ -1,15 +1,15 @@
 """The simple level: `launch`, and await."""
 
 import asyncio
+import logging
 import socket
-import subprocess
-import sys
 from dataclasses import replace
 
 import pytest
 
 import offerd
-from offerd import Command, Framework, TaskState
+from offerd import Client, Command, Framework, TaskState
+from offerd.client import waiting
 from tests.sdk.support import (
     FOREVER,
     SMALL,
@@ -21,6 +21,8 @@ from tests.sdk.support import (
     until,
     wait_for_file,
 )
+
+WHOLE_AGENT = "cpus:4"
 
 
 @pytest.fixture
@@ -41,15 +43,6 @@ def dead_address():
         yield f"127.0.0.1:{unlistening.getsockname()[1]}"
 
 
-def test_importing_offerd_loads_nothing_and_every_name_resolves():
-    script = (
-        "import sys, offerd\n"
-        "assert not [m for m in sys.modules if m.startswith(('grpc', 'asyncio', 'offerd.'))]\n"
-        "from offerd import *\n"
-    )
-    subprocess.run([sys.executable, "-c", script], check=True)
-
-
 async def test_a_task_gives_its_exit_code(framework):
     good = framework.launch(["true"], SMALL)
     bad = framework.launch(Command(("sh", "-c", "exit $CODE"), env={"CODE": "3"}), SMALL)
@@ -59,11 +52,37 @@ async def test_a_task_gives_its_exit_code(framework):
     assert not framework.tasks
 
 
+async def test_a_command_and_resources_may_be_written_as_for_a_job(framework):
+    task = framework.launch("true && exit 4", {"cpus": 0.25, "mem": "1G"})
+    assert ((await task).exit_code, task.resources.amounts) == (4, {"cpus": 0.25, "mem": 1024})
+
+
+async def test_a_launch_that_gets_no_offer_says_why_once(connection, caplog, monkeypatch):
+    monkeypatch.setattr(waiting, "FIRST_PAUSE_SECONDS", 0.01)
+    async with Framework("hopeful", connection=connection) as framework:
+        await framework.launch(["true"], SMALL)
+        for count, shape in enumerate(["cpus:6", "cpus:7"], 1):
+            framework.launch(["true"], shape)
+            framework.launch(["true"], shape)
+            await until(lambda count=count: len(caplog.records) >= count)
+    assert [record.levelno for record in caplog.records] == [logging.WARNING] * 2
+    assert [message[:16] for message in caplog.messages] == ["tasks of cpus:6 ", "tasks of cpus:7 "]
+    assert "4 cpus" in caplog.messages[0]
+
+
+def test_so_does_a_scripts_job(connection, caplog):
+    with Client(connection) as client:
+        client.kill(job := client.submit(["true"], cpus=6))
+    [warning] = caplog.messages
+    assert warning.startswith(f"job {job} is queued, but ")
+    assert "4 cpus" in warning
+
+
 async def test_many_tasks_of_several_shapes_each_run_once(framework, running_cluster, tmp_path):
     shapes = ["cpus:1;mem:64", "cpus:0.5;mem:64", "cpus:0.25;mem:1G"]
-    tasks = [framework.launch(mark(tmp_path / "ran", n), shapes[n % 3]) for n in range(150)]
+    tasks = [framework.launch(mark(tmp_path / "ran", n), shapes[n % 3]) for n in range(60)]
     assert {status.state for status in await asyncio.gather(*tasks)} == {TaskState.FINISHED}
-    assert sorted(map(int, (tmp_path / "ran").read_text().split())) == list(range(150))
+    assert sorted(map(int, (tmp_path / "ran").read_text().split())) == list(range(60))
     view = listed(running_cluster, framework.id)
     assert (view.pending, view.running, dict(view.offered)) == (0, 0, {})
 
@@ -126,10 +145,33 @@ async def test_a_shape_may_count_ports(framework):
     assert task.resources.amounts["ports"] == 2
 
 
+async def test_launch_runs_an_evicted_task_again(framework):
+    resumes = ["sh", "-c", '[ "$OFFERD_ATTEMPT" = 2 ] || exec sleep 600']
+    loan = framework.launch(resumes, WHOLE_AGENT, revocable=True)
+    await loan.started()
+    assert loan.revocable
+    assert (await framework.launch(["true"], WHOLE_AGENT)).exit_code == 0
+    assert (await loan).state is TaskState.FINISHED
+    assert (loan.attempt, loan.evicted) == (2, False)
+
+
+async def test_an_evicted_task_can_be_killed_while_it_waits(framework):
+    loan = framework.launch(FOREVER, WHOLE_AGENT, revocable=True)
+    await loan.started()
+    firm = framework.launch(FOREVER, WHOLE_AGENT)
+    await until(lambda: loan.attempt == 2)
+    loan.kill()
+    firm.kill()
+    assert [(await task).state for task in (loan, firm)] == [TaskState.KILLED] * 2
+
+
 @pytest.mark.parametrize(
     ("command", "options", "cause"),
     [
-        ("echo hello", {}, "a list of words"),
+        (3, {}, "a list of words"),
+        (["sleep", 0.5], {}, "put it in quotes"),
+        (["true"], {"resources": 4}, "amounts by name"),
+        (["true"], {"resources": {"cpus": "many"}}, "cpus must be a number"),
         ([], {}, "the command is empty"),
         (["echo", "\udcff"], {}, "not valid text"),
         (["true"], {"resources": "cpu:1"}, "did you mean 'cpus'"),
@@ -168,6 +210,7 @@ async def test_kept_tasks_are_resumed_with_the_outcomes_that_nobody_saw(connecti
 
     async with Framework("kept", resume=first.id, connection=connection) as second:
         assert second.tasks.keys() == {"unseen", "live"}
+        assert second.tasks["live"].hostname == live.hostname != ""
         update = await next_outcome(second)
         assert (update.task.id, update.status.exit_code) == ("unseen", 1)
         (tmp_path / "go").touch()

@@ -4,18 +4,20 @@ import asyncio
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import replace
+from types import SimpleNamespace
 
 import grpc
 import pytest
 
 from offerd import Client, Connection, Framework, TaskState, Unreachable, rpc, wire
+from offerd.client import dialer
 from offerd.core.status import Status
 from offerd.errors import NoLeader
 from offerd.masters import EAGER_SECONDS, ELECTION_SECONDS, Masters
 from offerd.v1 import operator_pb2 as pb
 from offerd.v1 import operator_pb2_grpc
 from tests.master.emulated import EmulatedAgent
-from tests.sdk.support import SMALL, until
+from tests.sdk.support import SMALL, listed, until
 
 THREE = Connection(("a:1", "b:1", "c:1"), "token")
 DOWN = Unreachable("down")
@@ -86,7 +88,7 @@ class Scripted(operator_pb2_grpc.OperatorServiceServicer):
     """Refuses with each of `refusals` in turn, and then serves."""
 
     def __init__(self, *refusals):
-        self.refusals, self.submits = list(refusals), 0
+        self.refusals, self.submits, self.broken_watches = list(refusals), 0, 0
         self.server = grpc.server(ThreadPoolExecutor(2))
         operator_pb2_grpc.add_OperatorServiceServicer_to_server(self, self.server)
         self.address = f"127.0.0.1:{self.server.add_insecure_port('127.0.0.1:0')}"
@@ -100,6 +102,12 @@ class Scripted(operator_pb2_grpc.OperatorServiceServicer):
         self.submits += 1
         self._refuse(context)
         return pb.SubmitJobResponse(job_id=self.address)
+
+    def Watch(self, request, context):
+        if self.broken_watches:
+            self.broken_watches -= 1
+            context.abort(grpc.StatusCode.UNAVAILABLE, "the stream broke")
+        yield pb.WatchResponse(id=request.id, done=True)
 
     def _refuse(self, context):
         if self.refusals:
@@ -119,6 +127,12 @@ def scripted():
         yield start
 
 
+@pytest.fixture(scope="module")
+def lone_master(module_cluster):
+    module_cluster.start_master("unreachable_after = 0.1")
+    return module_cluster
+
+
 def client_of(*masters):
     return Client(Connection(tuple(each.address for each in masters), "token"))
 
@@ -130,12 +144,23 @@ def test_a_command_waits_out_an_election_and_follows_the_standby(scripted):
         assert client.submit(["true"]) == leader.address
 
 
-async def test_a_framework_does_too(scripted, running_cluster):
-    leader = running_cluster.connection.masters[0]
+async def test_a_framework_does_too(scripted, lone_master):
+    leader = lone_master.connection.masters[0]
     known = scripted(*[("standby", "electing", "")] * 3, ("standby", "standby", leader))
-    connection = replace(running_cluster.connection, masters=(known.address,))
+    connection = replace(lone_master.connection, masters=(known.address,))
     async with Framework("patient", connection=connection) as framework:
-        assert (await framework.launch(["true"], SMALL)).exit_code == 0
+        assert listed(lone_master, framework.id).state == "active"
+
+
+def test_a_watch_that_keeps_breaking_pauses_before_each_try(scripted, monkeypatch):
+    pauses, outages = [], []
+    monkeypatch.setattr(dialer, "time", SimpleNamespace(sleep=pauses.append))
+    master = scripted()
+    master.broken_watches = 4
+    with Client(Connection((master.address,), "token"), on_outage=outages.append) as client:
+        assert client.wait("job").done
+    assert (len(pauses), len(outages)) == (4, 4)
+    assert min(pauses) >= 0.025
 
 
 def test_a_job_is_in_doubt_only_if_the_master_took_it(scripted):
@@ -160,22 +185,20 @@ def test_a_submit_that_never_left_goes_to_the_next_leader(scripted):
         assert client.submit(["true"]) == second.address
 
 
-async def test_an_unreachable_task_is_live_and_may_return(cluster):
-    cluster.start_master("unreachable_after = 0.1")
-
+async def test_an_unreachable_task_is_live_and_may_return(lone_master):
     def report(agent, state):
         status = wire.encode_status(Status(state))
         agent.send(updates=[{"launch_id": launch.launch_id, "status": status}])
 
-    async with Framework("f", connection=cluster.connection) as framework:
-        with EmulatedAgent(cluster.connection, "far") as agent:
+    async with Framework("f", connection=lone_master.connection) as framework:
+        with EmulatedAgent(lone_master.connection, "far") as agent:
             task = framework.launch(["true"], SMALL)
             [launch] = await asyncio.to_thread(agent.next_launches)
             report(agent, TaskState.RUNNING)
             await task.started()
         await until(lambda: task.status.state is TaskState.UNREACHABLE)
         assert not task.done
-        with EmulatedAgent(cluster.connection, "far", known=[task.launch_id]) as agent:
+        with EmulatedAgent(lone_master.connection, "far", known=[task.launch_id]) as agent:
             report(agent, TaskState.RUNNING)
             await task.started()
             report(agent, TaskState.FINISHED)

@@ -1,15 +1,12 @@
 """Rules, gangs, time limits and offer constraints, on two agents."""
 
 import asyncio
-import re
-from urllib.request import urlopen
 
 import pytest
 
 from offerd import Framework, GangOffer, Invalid, Offer, Refusal, Rescind, TaskSpec
 from offerd import TaskState as State
 from offerd.client.rules import make_rules
-from tests.live import Cluster, free_ports
 from tests.sdk.support import (
     FOREVER,
     SMALL,
@@ -18,7 +15,7 @@ from tests.sdk.support import (
     next_event,
     operator,
     proxied,
-    run_example,
+    start_pair,
     tasks_on_agents,
     until,
 )
@@ -27,24 +24,10 @@ WHOLE_AGENT = "cpus:2"
 ONE_PER_HOST = {"host": 1}
 
 
-def start_pair(cluster, config=""):
-    cluster.start_master(config)
-    ports = iter(free_ports(4))
-    for name, attributes in {"a1": "rack:r1;ram:32", "a2": "rack:r2;ram:128;ssd:yes"}.items():
-        spans = ",".join(f"{port}-{port}" for port in (next(ports), next(ports)))
-        hostname = {"a1": "localhost", "a2": "127.0.0.1"}[name]
-        flags = ("--attributes", attributes, "--hostname", hostname)
-        cluster.start_agent(name, f"cpus:2;mem:1024;ports:[{spans}]", *flags)
-
-
 @pytest.fixture(scope="module")
-def started_pair(tmp_path_factory):
-    cluster = Cluster(tmp_path_factory.mktemp("pair"))
-    try:
-        start_pair(cluster, '[[role]]\nname = "brief"\nmax_time_limit = "1m"')
-        yield cluster
-    finally:
-        cluster.stop()
+def started_pair(module_cluster):
+    start_pair(module_cluster, '[[role]]\nname = "brief"\nmax_time_limit = "1m"')
+    return module_cluster
 
 
 @pytest.fixture
@@ -64,11 +47,6 @@ def pending(cluster, framework):
     return sum(row.pending for row in rows if row.id == framework.id)
 
 
-def has_expired_an_offer(cluster):
-    with urlopen(f"{cluster.connection.http}/metrics") as page:
-        return re.search(rb'offers_total{outcome="expired"} [1-9]', page.read())
-
-
 def tell(path, variables):
     return ["sh", "-c", f'echo "{variables}" >> "$0"', str(path)]
 
@@ -77,6 +55,7 @@ def tell(path, variables):
     ("options", "message"),
     [
         ({"requires": "ssd"}, "did you mean 'require'"),
+        ({"cpus": 1}, "give resources={'cpus': 1}"),
         ({"require": {"rack": "r1"}}, "require takes a text or a list"),
         ({"avoid": [3]}, "avoid takes a text or a list"),
         ({"prefer": "rack=r1,r2"}, "ambiguous"),
@@ -108,7 +87,7 @@ async def test_bad_calls_leave_nothing_behind(framework):
         (lambda: framework.launch_gang([]), "a command for each task"),
         (lambda: framework.launch_gang([["true"]] * 2, gang=3), "disagrees"),
         (lambda: framework.launch_gang([["true"], []]), "command"),
-        (lambda: framework.launch_gang([["echo", "x" * 100_000]] * 200), "one call's limit"),
+        (lambda: framework.launch_gang([["echo", "x" * 500_000]] * 32), "one call's limit"),
         (lambda: framework.request("r", SMALL, 3, gang=2), "no whole number of gangs"),
         (lambda: framework.constrain_offers(require="ssd"), "classic=True"),
     ]:
@@ -169,15 +148,6 @@ async def test_time_limits(framework):
     assert "over the maximum of 1m" in (await too_long).message
 
 
-def test_the_gang_example(started_pair):
-    result = run_example(started_pair, "gang", "2")
-    assert (result.returncode, result.stderr) == (0, "")
-    ranks = re.findall(r"rank \d at (\S+):\d+: finished \(offerd logs (\w+)\)", result.stdout)
-    assert sorted(host for host, _ in ranks) == ["127.0.0.1", "localhost"]
-    said = started_pair.cli("logs", ranks[0][1]).stdout
-    assert sorted(said.removeprefix("the token went through").split()) == ["a1", "a2"]
-
-
 @pytest.mark.parametrize("size", [1, 3])
 async def test_ranks_follow_the_commands(framework, tmp_path, size):
     variables = "$OFFERD_GANG_RANK $OFFERD_GANG_HOSTS $OFFERD_TASK_ID"
@@ -236,20 +206,6 @@ async def test_a_gang_runs_once_whatever_a_broken_stream_loses(pair, tmp_path, l
     assert {status.state for status in first} == {State.KILLED if killed else State.FINISHED}
     assert (tmp_path / "ran").read_text().split() == ["0", "0", "1", "1"][2 * killed :]
     assert {bool(task.hostname) for task in gangs[0]} == {not killed}
-
-
-async def test_a_gang_whose_offers_went_stale_is_queued_again(cluster, tmp_path):
-    start_pair(cluster, "offer_timeout = 1")
-    async with (
-        proxied(cluster) as (proxy, connection),
-        Framework("slow", connection=connection) as framework,
-    ):
-        proxy.stall("down")
-        gang = framework.launch_gang([mark(tmp_path / "ran", n) for n in "01"], WHOLE_AGENT)
-        await until(lambda: has_expired_an_offer(cluster))
-        proxy.flow()
-        assert {status.state for status in await gang} == {State.FINISHED}
-    assert sorted((tmp_path / "ran").read_text().split()) == ["0", "1"]
 
 
 async def test_a_gangs_offers_come_as_one(framework):

@@ -21,7 +21,8 @@ def test_every_public_name_is_listed():
 
 def test_importing_offerd_loads_nothing_else_of_it():
     code = (
-        "import offerd, sys; print(*(m for m in sys.modules if m.startswith(('offerd', 'grpc'))))"
+        "import offerd, sys\n"
+        "print(*(m for m in sys.modules if m.startswith(('offerd', 'grpc', 'asyncio'))))"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "offerd\n"
 

@@ -1,6 +1,8 @@
 import io
 import os
 import random
+import subprocess
+import sys
 import tarfile
 
 import pytest
@@ -50,12 +52,32 @@ def test_clutter_and_tokens_stay_at_home(tmp_path):
     assert names(pack(tmp_path)) == set(kept)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 def test_ignore_file_and_exclude(tmp_path, encoding):
     make_tree(tmp_path, dict.fromkeys(["a.log", "keep.log", "data/x", "s/data/y", "b.tmp"], ""))
     rules = "*.log \r\n# why\r\n!keep.log\r\n  ./data/\r\n"
     (tmp_path / ".offerdignore").write_bytes(rules.encode(encoding))
     assert names(pack(tmp_path, ["*.tmp"])) == {"keep.log", "s/data/y"}
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le"])
+def test_an_ignore_file_in_another_encoding_is_refused(tmp_path, encoding):
+    (tmp_path / ".offerdignore").write_text("*.log", encoding)
+    with pytest.raises(Invalid, match="save it as UTF-8"):
+        pack(tmp_path)
+
+
+def test_patterns_match_in_an_ascii_locale(tmp_path):
+    make_tree(tmp_path, dict.fromkeys(["café.txt", "thé.txt", "eau.txt"], ""))
+    (tmp_path / ".offerdignore").write_text("café.txt", "utf-8")
+    code = (
+        "import sys; from offerd.client.shipping import pack\n"
+        "assert sys.getfilesystemencoding() == 'ascii'\n"
+        "sys.stdout.buffer.write(pack('.', 'th\\xe9.txt'))"
+    )
+    env = os.environ | {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    packed = subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path, env=env)
+    assert names(packed) == {"eau.txt"}
 
 
 def test_link_out_is_refused_unless_excluded(tmp_path):

@@ -3,8 +3,10 @@
 from collections.abc import Sequence
 
 from offerd.client.backlog import MAX_ACCEPT_BYTES
+from offerd.client.command import as_command
 from offerd.client.rules import Texts, as_constraints, as_texts, as_time_limit_ms
-from offerd.client.tasks import ResourcesLike, TaskSpec, as_command, as_resources
+from offerd.client.shape import ResourcesLike, as_resources
+from offerd.client.tasks import TaskSpec
 from offerd.core.constraints import MAX_CONSTRAINTS
 from offerd.errors import Invalid
 from offerd.v1 import framework_pb2 as pb

@@ -10,7 +10,7 @@ import grpc
 
 from offerd import rpc
 from offerd.connection import Connection
-from offerd.errors import NotTaken, Unauthenticated, Unreachable
+from offerd.errors import InDoubt, NotTaken, Unauthenticated, Unreachable
 from offerd.masters import ConnectionLike, Masters
 from offerd.v1.access_pb2_grpc import AccessServiceStub
 from offerd.v1.operator_pb2 import GetClusterRequest
@@ -183,7 +183,7 @@ def _doubting(doubt: str) -> Iterator[None]:
     except NotTaken:
         raise
     except Unreachable as error:
-        raise Unreachable(f"{error}\n{doubt}") from None
+        raise InDoubt(f"{error}\n{doubt}") from None
 
 
 @contextmanager

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from offerd.client.tasks import ResourcesLike, Task, as_shape
+from offerd.client.shape import ResourcesLike, as_shape
+from offerd.client.tasks import Task
 from offerd.core.resources import Resources
 from offerd.core.status import Status, Usage
 from offerd.v1 import framework_pb2 as pb

@@ -1,26 +1,24 @@
 """A framework: a program that is offered resources, and launches tasks on them."""
 
-import asyncio
 from collections.abc import Iterable, Mapping, Sequence
 from types import MappingProxyType
 from typing import Self, Unpack
 
 from offerd.client.backlog import REQUEST_PREFIX, Order
 from offerd.client.calls import encode_minimum, encode_offer_constraints, encode_task, encode_tasks
+from offerd.client.command import CommandLike
 from offerd.client.events import Event, GangOffer, Offer, Update, parts_of
-from offerd.client.link import Link
+from offerd.client.lifetime import Lifetime
 from offerd.client.requests import Wish
 from offerd.client.rules import RuleOptions, Texts, as_flag, make_rules
 from offerd.client.session import Session
-from offerd.client.tasks import CommandLike, Gang, ResourcesLike, Task, TaskSpec, as_shape
+from offerd.client.shape import DEFAULT_RESOURCES, ResourcesLike, as_shape
+from offerd.client.tasks import Gang, Task, TaskSpec
 from offerd.core.names import check_name, check_role
 from offerd.core.status import TaskState
-from offerd.errors import Invalid, NotFound, OfferdError, Unreachable, suggest
+from offerd.errors import Invalid, NotFound, suggest
 from offerd.masters import ConnectionLike, Masters
 from offerd.v1 import framework_pb2 as pb
-
-DEFAULT_RESOURCES = "cpus:0.5;mem:512"
-LEAVE_SECONDS = 10.0
 
 OffersLike = Offer | GangOffer | Iterable[Offer | GangOffer]
 
@@ -69,10 +67,7 @@ class Framework:
         )
         self._keep_tasks = keep_tasks
         self._session = Session(hello, keep_tasks)
-        self._link = Link(Masters(connection), self._session, self._session.outbox.due)
-        self._runner: asyncio.Task[None] | None = None
-        self._closed = False
-        self._error: OfferdError | None = None
+        self._lifetime = Lifetime(self._session, Masters(connection))
         self._last_event: Event | None = None
 
     @property
@@ -82,7 +77,7 @@ class Framework:
 
     @property
     def connected(self) -> bool:
-        return self._link.connected
+        return self._lifetime.link.connected
 
     @property
     def tasks(self) -> Mapping[str, Task]:
@@ -109,7 +104,7 @@ class Framework:
         [task_id] = session.ledger.free_ids([id])
         spec = encode_task(task_id, TaskSpec(command))
         task = session.ledger.add(task_id, TaskState.PENDING)
-        session.launch(Order(task, spec, wish))
+        session.ledger.queue(Order(task, spec, wish))
         return task
 
     def launch_gang(
@@ -125,7 +120,10 @@ class Framework:
         session = self._declaring()
         specs = [TaskSpec(each) for each in commands] if isinstance(commands, Iterable) else []
         if not specs or any(isinstance(spec.command, str) for spec in specs):
-            raise Invalid("a gang takes a command for each task, as in [['python', 'x.py']] * 4")
+            raise Invalid(
+                "a gang takes a command for each task, as in [['python', 'x.py']] * 4; "
+                "a list of texts could as well be the words of one command"
+            )
         if rules.setdefault("gang", len(specs)) != len(specs):
             raise Invalid(f"gang={rules['gang']!r} disagrees with the {len(specs)} commands")
         wish = Wish(self._role(role), as_shape(resources), make_rules(**rules))
@@ -133,7 +131,7 @@ class Framework:
         messages = encode_tasks(ids, specs)
         gang = Gang(session.ledger.add(task_id, TaskState.PENDING) for task_id in ids)
         for task, message in zip(gang, messages, strict=True):
-            session.launch(Order(task, message, wish, gang))
+            session.ledger.queue(Order(task, message, wish, gang))
         return gang
 
     def request(
@@ -167,7 +165,7 @@ class Framework:
             refuse_seconds=refuse_seconds,
         )
         launched = [session.ledger.add(task_id, TaskState.STAGING) for task_id in ids]
-        session.accept(message, launched, offers)
+        session.accepts.send_chosen(message, launched, offers)
         return launched
 
     def decline(self, offers: OffersLike, refuse_seconds: float = 5) -> None:
@@ -193,7 +191,7 @@ class Framework:
         """
         if self._session.hello.declares_requests:
             raise Invalid("this is for classic=True; give `launch` or `request` its own rules")
-        session = self._open() if self._runner else self._session
+        session = self._open() if self._lifetime.begun else self._session
         for role in list(map(self._role, roles or self._roles)):
             message = encode_offer_constraints(role, require, any_of, prefer, avoid)
             session.offer_constraints[role] = message
@@ -224,66 +222,24 @@ class Framework:
 
     async def __anext__(self) -> Event:
         """Asking for an event says that the one before it has been dealt with."""
-        if self._runner is None:
+        if not self._lifetime.begun:
             self._open()
         self._finish_last_event()
         event = self._last_event = await self._session.inbox.get()
         return event
 
     async def __aenter__(self) -> Self:
-        if self._runner:
-            raise Invalid("a Framework is entered once; make another, with `resume` if need be")
-        self._runner = asyncio.create_task(self._run())
-        try:
-            await self._session.synced.wait()
-        except BaseException:
-            await self._stop(self._runner)
-            raise
-        self._open()
+        await self._lifetime.begin()
         return self
 
     async def __aexit__(self, failure: type[BaseException] | None, *_: object) -> None:
-        assert self._runner
-        if self._closed:
+        if self._lifetime.over:
             return
-        self._closed = True
         if not failure:
             self._finish_last_event()
-        self._session.leave(teardown=not self._keep_tasks)
-        try:
-            async with asyncio.timeout(LEAVE_SECONDS):
-                if self._keep_tasks:
-                    await self._session.synced.wait()
-                else:
-                    await asyncio.wait([self._runner])
-        except TimeoutError:
-            self._error = Unreachable(
-                f"no master heard framework {self.id} leave, so its tasks run on until its "
-                f"failover timeout; to stop them: offerd kill {self.id}"
-            )
-        finally:
-            await self._stop(self._runner)
-        if self._error and not failure:
-            raise self._error
-
-    async def _run(self) -> None:
-        try:
-            await self._link.run()
-        except OfferdError as error:
-            # After a teardown whose answer was lost, the master no longer knows the framework.
-            if not (self._session.tearing_down and isinstance(error, NotFound)):
-                self._error = error
-        except Exception as error:
-            self._error = OfferdError(f"the framework stopped on a bug in offerd: {error!r}")
-            self._error.__cause__ = error
-        finally:
-            self._closed = True
-            self._session.end(self._error)
-            self._session.synced.set()
-
-    async def _stop(self, runner: asyncio.Task[None]) -> None:
-        runner.cancel()
-        await asyncio.wait([runner])
+        await self._lifetime.end(teardown=not self._keep_tasks)
+        if self._lifetime.error and not failure:
+            raise self._lifetime.error
 
     def _finish_last_event(self) -> None:
         event, self._last_event = self._last_event, None
@@ -291,8 +247,7 @@ class Framework:
             self._session.ledger.handed(event.task)
 
     def _open(self) -> Session:
-        if self._runner is None or self._closed:
-            raise self._error or Invalid("a Framework works only inside its `async with` block")
+        self._lifetime.check()
         return self._session
 
     def _declaring(self) -> Session:

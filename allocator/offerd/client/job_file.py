@@ -8,7 +8,7 @@ from typing import Any, cast
 
 from offerd.client.job_spec import KEYS, JobSpec, check_keys, encode_job, encode_keys
 from offerd.errors import Invalid
-from offerd.tomlfile import read_toml
+from offerd.tomlfile import read_text, read_toml
 
 _MOST_PROBLEMS = 5
 _TABLES = ("env", "max_per")  # They take any key, and so would swallow the job's own.
@@ -58,7 +58,7 @@ def _has_header(path: Path, table: str) -> bool:
     if not path.is_file():
         return True  # A pipe cannot be read again.
     header = rf"""^[ \t]*\[[ \t]*["']?{table}["']?[ \t]*\]"""
-    return bool(re.search(header, path.read_text(encoding="utf-8-sig"), re.MULTILINE))
+    return bool(re.search(header, read_text(path), re.MULTILINE))
 
 
 def _job_keys_in(value: object) -> list[str]:

@@ -2,11 +2,12 @@
 
 import os
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path, PurePosixPath
 from typing import Any, Required
 
+from offerd.client.command import CommandLike, as_command, as_word
 from offerd.client.options import TaskOptions, shape_and_rules
 from offerd.client.rules import Duration, Texts, as_flag, as_texts
 from offerd.core.command import Command
@@ -15,8 +16,6 @@ from offerd.core.names import MAX_NAME_LENGTH, check_name, check_pattern, check_
 from offerd.errors import Invalid, suggest
 from offerd.v1 import operator_pb2 as pb
 from offerd.wire import encode_command, encode_resources, encode_rules
-
-Runnable = Command | Sequence[str] | str  # Text is run by a shell.
 
 
 class JobOptions(TaskOptions, total=False):
@@ -41,12 +40,11 @@ class JobOptions(TaskOptions, total=False):
 
 
 class JobSpec(JobOptions, total=False):
-    command: Required[Runnable]
+    command: Required[CommandLike]
 
 
 KEYS = tuple(JobSpec.__annotations__)
 
-_SHELL = ("sh", "-c")
 _MOST_TASKS = 100_000_000
 _MOST = 2**31 - 1
 # What other schedulers call them, where spelling gives no clue.
@@ -143,12 +141,10 @@ def _service(spec: Mapping[str, Any]) -> pb.Service | None:
 
 def _command(spec: Mapping[str, Any]) -> Command:
     """The keys win over a `Command`'s own fields."""
-    command = spec["command"]
-    if not isinstance(command, Command):
-        command = Command(_argv(command))
+    command = as_command(spec["command"])
     if not isinstance(env := spec.get("env", {}), Mapping):
         raise Invalid(f'env maps names to values, as in {{ MODE = "fast" }}, not {env!r}')
-    variables = {name: _word(f"the variable {name}", value) for name, value in env.items()}
+    variables = {name: as_word(f"the variable {name}", value) for name, value in env.items()}
     signal = _text(spec, "kill_signal") or command.kill_signal
     grace = spec.get("kill_grace", command.kill_grace_seconds)
     return replace(
@@ -159,26 +155,6 @@ def _command(spec: Mapping[str, Any]) -> Command:
         kill_grace_seconds=parse_duration(grace) / 1000,
         at_most_once=as_flag("at_most_once", spec.get("at_most_once", command.at_most_once)),
     )
-
-
-def _argv(command: object) -> tuple[str, ...]:
-    if isinstance(command, str):
-        if "\N{NO-BREAK SPACE}" in command:  # It comes with text copied from a page.
-            raise Invalid(
-                "the command has a no-break space, at which a shell splits no words: "
-                "type a plain space, or give the command as a list"
-            )
-        return (*_SHELL, command) if command.strip() else ()
-    if not isinstance(command, Sequence):
-        raise Invalid(f"a command is a text for the shell, or a list of words, not {command!r}")
-    return tuple(_word("a word of the command", word) for word in command)
-
-
-def _word(what: str, value: object) -> str:
-    """A fraction is refused, since 3.10 would arrive as 3.1."""
-    if not isinstance(value, str | int | os.PathLike) or isinstance(value, bool):
-        raise Invalid(f"{what} must be text, not {value!r}: put it in quotes")
-    return str(value)
 
 
 def _text(spec: Mapping[str, Any], key: str) -> str:

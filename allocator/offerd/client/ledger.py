@@ -1,11 +1,11 @@
-"""The tasks whose outcome the user has yet to be handed, and their acknowledgements."""
+"""The tasks whose outcome the user has yet to be handed. Every move of a task is made here."""
 
 import itertools
 import secrets
-from collections import OrderedDict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
-from offerd.client.backlog import Order
+from offerd.client.acknowledgements import Acknowledgements
+from offerd.client.backlog import Backlog, Order
 from offerd.client.events import Update
 from offerd.client.inbox import Inbox
 from offerd.client.link import Outbox
@@ -16,31 +16,24 @@ from offerd.errors import Invalid, OfferdError
 from offerd.v1 import framework_pb2 as pb
 from offerd.wire import decode_resources, decode_status, decode_usage
 
-_ACKS_PER_CALL = 1_000  # Fewer than this wait for another call, or for the heartbeat.
-_REMEMBERED_LAUNCHES = 20_000
+_PENDING = Status(TaskState.PENDING)
+_NEVER_RAN = Status(TaskState.KILLED, None, Reason.KILLED, "it was killed before it was placed")
 
 
 class Ledger:
-    def __init__(
-        self,
-        outbox: Outbox,
-        inbox: Inbox,
-        on_kill: Callable[[Task], None],
-        requeue: Callable[[Order], bool],
-        keep_outcomes: bool,
-    ) -> None:
+    def __init__(self, outbox: Outbox, inbox: Inbox, backlog: Backlog, keep_outcomes: bool) -> None:
         self.tasks: dict[str, Task] = {}
-        self.orders: dict[str, Order] = {}  # For the tasks of `launch`, which make no events.
-        self.killing: set[str] = set()
+        self.acknowledgements = Acknowledgements(outbox)
+        self.leaving = False  # Nothing is queued again.
+        self._orders: dict[str, Order] = {}  # For the tasks of `launch`, which make no events.
+        self._killing: set[str] = set()
         self._outbox = outbox
         self._inbox = inbox
-        self._on_kill = on_kill
-        self._requeue = requeue
+        self._backlog = backlog
         self._keep_outcomes = keep_outcomes
-        self._acks: list[str] = []
-        # A task id may have been used again, so a repeated outcome is known by its launch.
-        self._acked_launches: OrderedDict[str, None] = OrderedDict()
         self._new_ids = map(f"{secrets.token_hex(4)}-{{}}".format, itertools.count())
+
+    # What the user does.
 
     def free_ids(self, wanted: Sequence[str]) -> list[str]:
         """Check the ids that the user chose, and make up those that are empty."""
@@ -52,9 +45,41 @@ class Ledger:
         return [task_id or next(self._new_ids) for task_id in wanted]
 
     def add(self, task_id: str, state: TaskState) -> Task:
-        task = self.tasks[task_id] = Task(task_id, self._on_kill, self.handed)
+        task = self.tasks[task_id] = Task(task_id, self.kill, self.handed)
         task._move(Status(state))
         return task
+
+    def queue(self, order: Order) -> None:
+        self._orders[order.task.id] = order
+        self._backlog.add(order)
+
+    def kill(self, task: Task) -> None:
+        if task.done or task.id in self._killing:
+            return
+        if task.status.state is TaskState.PENDING:
+            for member in self._orders[task.id].gang or [task]:
+                self._backlog.remove(self._orders[member.id])
+                self.move(member, _NEVER_RAN)
+        else:
+            self._killing.add(task.id)
+            self._outbox.send(pb.Call(kill=pb.KillTask(task_id=task.id)))
+
+    def handed(self, task: Task) -> None:
+        """The user has the task's outcome, so the master may forget it."""
+        if self.tasks.get(task.id) is not task:
+            return
+        del self.tasks[task.id]
+        self._orders.pop(task.id, None)
+        self._killing.discard(task.id)
+        if task.launch_id:
+            self.acknowledgements.add(task.id, task.launch_id)
+
+    def leave(self) -> None:
+        self.leaving = True
+        for request_id in list(self._backlog.queues):
+            self.close_queue(request_id, _NEVER_RAN)
+
+    # What the master says.
 
     def update(self, message: pb.TaskUpdate, adopt: bool) -> Task | None:
         """Apply an update and return its task, unless that task is over and done with."""
@@ -64,7 +89,7 @@ class Ledger:
             task = self.add(message.task_id, TaskState.PENDING)
         elif not task or self._is_repeat(task, message.launch_id):
             if status.state.terminal:
-                self._acknowledge(message.task_id)  # The first acknowledgement was lost.
+                self.acknowledgements.repeat(message.task_id)  # The first was lost.
             return None
         if not task.launch_id:
             task.launch_id, task.agent = message.launch_id, message.agent
@@ -77,64 +102,66 @@ class Ledger:
                 self.move(task, status)
         return task
 
-    def _run_again(self, task: Task) -> bool:
-        order = self.orders.get(task.id)
-        if not order or order.gang or task.id in self.killing or not self._requeue(order):
-            return False
-        self._settle(task)
-        task.attempt += 1
-        order.spec.command.env["OFFERD_ATTEMPT"] = str(task.attempt)
-        task._unplace()
-        task._move(Status(TaskState.PENDING))
-        return True
+    def not_launched(self, tasks: Sequence[Task], status: Status) -> None:
+        """Queue again what was only unlucky, in its old place. The rest ends with `status`."""
+        again = []
+        unwanted = {task.id for task in tasks} & self._killing
+        # To kill one of a gang is to kill them all.
+        for gang in {self._orders[each].gang for each in unwanted & self._orders.keys()}:
+            unwanted.update(member.id for member in gang)
+        for task in tasks:
+            order = self._orders.get(task.id)
+            if task.launch_id:
+                self.move(task, status)
+                continue
+            task.hostname = ""
+            if task.id in unwanted or self.leaving:
+                self.move(task, _NEVER_RAN)
+            elif order and status.state is TaskState.LOST:
+                self.move(task, _PENDING)
+                again.append(order)
+            else:
+                self.move(task, status)
+        for order in reversed(again):
+            self._backlog.add(order, first=True)
+
+    def close_queue(self, request_id: str, status: Status) -> None:
+        for order in self._backlog.close(request_id):
+            self.move(order.task, status)
 
     def move(self, task: Task, status: Status) -> None:
         task._move(status)
-        if task.id not in self.orders:
+        if task.id not in self._orders:
             self._inbox.put(Update(task, status, task.usage))
         elif task.done and not (self._keep_outcomes and task.launch_id):
             self.handed(task)
 
-    def handed(self, task: Task) -> None:
-        """The user has the task's outcome, so the master may forget it."""
-        if self.tasks.get(task.id) is not task:
-            return
-        del self.tasks[task.id]
-        self.orders.pop(task.id, None)
-        self.killing.discard(task.id)
-        if task.launch_id:
-            self._settle(task)
+    def _is_repeat(self, task: Task, launch_id: str) -> bool:
+        return task.status.state is TaskState.PENDING or launch_id in self.acknowledgements.launches
+
+    def _run_again(self, task: Task) -> bool:
+        order = self._orders.get(task.id)
+        if not order or order.gang or task.id in self._killing or self.leaving:
+            return False
+        self._backlog.add(order, first=True)
+        self.acknowledgements.add(task.id, task.launch_id)
+        task.attempt += 1
+        order.spec.command.env["OFFERD_ATTEMPT"] = str(task.attempt)
+        task._unplace()
+        task._move(_PENDING)
+        return True
+
+    # What a broken stream needs.
 
     def live(self) -> list[Task]:
         return [task for task in self.tasks.values() if task.status.state in LIVE]
 
+    def restore(self) -> None:
+        self.acknowledgements.flush()  # Dropped: the master is about to repeat those outcomes.
+        for task in self.live():
+            if task.id in self._killing:
+                self._outbox.send(pb.Call(kill=pb.KillTask(task_id=task.id)))
+
     def abandon(self, error: OfferdError) -> None:
         for task in self.tasks.values():
             task._move(task.status, error)
-
-    def restore(self) -> None:
-        self._acks.clear()  # The master is about to repeat those outcomes.
-        for task in self.live():
-            if task.id in self.killing:
-                self._outbox.send(pb.Call(kill=pb.KillTask(task_id=task.id)))
-
-    def flush(self) -> list[pb.Call]:
-        acks, self._acks = self._acks, []
-        return [
-            pb.Call(acknowledge=pb.Acknowledge(task_ids=acks[start : start + _ACKS_PER_CALL]))
-            for start in range(0, len(acks), _ACKS_PER_CALL)
-        ]
-
-    def _is_repeat(self, task: Task, launch_id: str) -> bool:
-        return task.status.state is TaskState.PENDING or launch_id in self._acked_launches
-
-    def _settle(self, task: Task) -> None:
-        self._acked_launches[task.launch_id] = None
-        if len(self._acked_launches) > _REMEMBERED_LAUNCHES:
-            self._acked_launches.popitem(last=False)
-        self._acknowledge(task.id)
-
-    def _acknowledge(self, task_id: str) -> None:
-        self._acks.append(task_id)
-        if len(self._acks) >= _ACKS_PER_CALL:
-            self._outbox.due.set()

@@ -1,5 +1,6 @@
 """The declared requests, as the master should have them."""
 
+import asyncio
 from collections import deque
 from dataclasses import dataclass
 
@@ -33,6 +34,8 @@ class Requests:
     """However often a total changes in one wake-up of the loop, only the last value is sent."""
 
     def __init__(self, outbox: Outbox) -> None:
+        self.unanswered: dict[str, Wish] = {}  # Those that have had no offer yet, the oldest first.
+        self.opened = asyncio.Event()
         self._outbox = outbox
         self._declared: dict[str, _Request] = {}
         self._changed: dict[str, _Request] = {}
@@ -45,6 +48,8 @@ class Requests:
         request = self._declared.get(request_id)
         if request is None:
             request = self._declared[request_id] = _Request(self._outbox.new_call_id(), wish)
+            self.unanswered[request_id] = wish
+            self.opened.set()
         elif request.wish != wish:
             shape, role = request.wish.shape, request.wish.role
             raise Invalid(
@@ -58,6 +63,7 @@ class Requests:
     def cancel(self, request_id: str) -> None:
         self._declared.pop(request_id, None)
         self._changed.pop(request_id, None)
+        self.unanswered.pop(request_id, None)
         self._cancelled.append(request_id)
         self._outbox.send(_cancellation(request_id))
 

@@ -4,25 +4,24 @@ from collections.abc import Mapping
 from typing import Any, TypedDict
 
 from offerd.client.rules import Duration, as_flag, as_time_limit_ms
+from offerd.client.shape import ResourcesLike, as_resource_text
 from offerd.core.resources import MILLI, parse_scalar
 from offerd.core.resources.text import parse_amounts
 from offerd.errors import Invalid, suggest
 from offerd.v1.operator_pb2 import RolePolicy, SetRoleRequest
-
-Quota = str | Mapping[str, float | str]  # "cpus:4;mem:8G", or {"cpus": 4, "mem": "8G"}.
 
 
 class RoleChanges(TypedDict, total=False):
     """What is left out stays as it is. None unsets."""
 
     weight: float | None
-    guarantee: Quota | None
-    limit: Quota | None
+    guarantee: ResourcesLike | None
+    limit: ResourcesLike | None
     time_limit: Duration | None
     max_time_limit: Duration | None
     borrow: bool | None  # Whether work beyond its limit runs as revocable.
     children_weight: float | None
-    children_limit: Quota | None
+    children_limit: ResourcesLike | None
     children_time_limit: Duration | None
     children_max_time_limit: Duration | None
     children_borrow: bool | None
@@ -54,10 +53,8 @@ def _encode(field: str, value: Any) -> RolePolicy:
     return RolePolicy(**encoded)
 
 
-def _amounts(field: str, quota: Quota) -> dict[str, float]:
-    if isinstance(quota, Mapping):
-        quota = ";".join(f"{name}:{amount}" for name, amount in quota.items())
-    amounts = parse_amounts(str(quota))
+def _amounts(field: str, quota: ResourcesLike) -> dict[str, float]:
+    amounts = parse_amounts(as_resource_text(quota))
     if not amounts:  # More likely an empty variable in a script than a wish to lift it.
         raise Invalid(f"the {field} is empty: give amounts such as 'cpus:4;mem:8G', or unset it")
     return {name: milli / MILLI for name, milli in amounts.items()}

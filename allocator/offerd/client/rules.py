@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import fields
 from typing import TypedDict, Unpack
 
+from offerd.client.shape import Shape
 from offerd.core.constraints import Constraint, parse_constraints
 from offerd.core.durations import parse_duration
 from offerd.core.rules import NO_RULES, Profile, Rules
@@ -31,7 +32,9 @@ def make_rules(**options: Unpack[RuleOptions]) -> Rules:
     if not options:
         return NO_RULES
     known = RuleOptions.__annotations__
-    for name in options:
+    for name, value in options.items():
+        if name in Shape.__annotations__:  # As a job spells it.
+            raise Invalid(f"{name} is no keyword here; give resources={ {name: value}!r}")
         if name not in known:
             hint = suggest(name, known) or f"; the rules are {', '.join(known)}"
             raise Invalid(f"there is no rule called {name!r}{hint}")

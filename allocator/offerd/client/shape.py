@@ -1,16 +1,54 @@
-"""What each task of a job needs, as keyword arguments."""
+"""What each task needs, as users write it: Mesos text, a mapping, or a job's keywords."""
 
 from collections.abc import Mapping
 from functools import lru_cache
 from typing import TypedDict
 
-from offerd.core.resources import MILLI, Entry, Resources, parse_entries, parse_scalar
+from offerd.core.resources import (
+    MILLI,
+    Entry,
+    Resources,
+    parse_entries,
+    parse_resources,
+    parse_scalar,
+)
 from offerd.errors import Invalid
 
-DEFAULTS = {"cpus": "0.5", "mem": "512"}
+Amount = float | str | None
+# "cpus:4;mem:8G", or {"cpus": 4, "mem": "8G"}.
+ResourcesLike = Resources | str | Mapping[str, float | str]
+
+_DEFAULTS = {"cpus": "0.5", "mem": "512"}
 _LOWEST_USUAL_PORT = 1024
 
-Amount = float | str | None
+_parse_resources = lru_cache(maxsize=1024)(parse_resources)
+
+
+def as_resource_text(resources: ResourcesLike) -> str:
+    if isinstance(resources, Mapping):
+        return ";".join(f"{name}:{amount}" for name, amount in resources.items())
+    if not isinstance(resources, str | Resources):
+        raise Invalid(
+            f"resources is a text such as 'cpus:1;disk:10G', or amounts by name, not {resources!r}"
+        )
+    return str(resources)
+
+
+DEFAULT_RESOURCES = as_resource_text(_DEFAULTS)
+
+
+def as_resources(resources: ResourcesLike) -> Resources:
+    if isinstance(resources, str):
+        return _parse_resources(resources)
+    if isinstance(resources, Resources):
+        return resources
+    return _parse_resources(as_resource_text(resources))
+
+
+def as_shape(resources: ResourcesLike) -> Resources:
+    if shape := as_resources(resources):
+        return shape
+    raise Invalid("a task must ask for something, as in 'cpus:1;mem:256'")
 
 
 class Shape(TypedDict, total=False):
@@ -18,7 +56,7 @@ class Shape(TypedDict, total=False):
     mem: Amount  # MiB, or text with a unit. Default: 512.
     gpus: Amount
     ports: Amount  # How many.
-    resources: str | Mapping[str, Amount]  # Anything else: "disk:10G;licences:1", or by name.
+    resources: ResourcesLike  # Anything else, such as "disk:10G;licences:1".
 
 
 def make_shape(
@@ -26,14 +64,10 @@ def make_shape(
     mem: Amount = None,
     gpus: Amount = None,
     ports: Amount = None,
-    resources: str | Mapping[str, Amount] = "",
+    resources: ResourcesLike = "",
 ) -> Resources:
-    if isinstance(resources, Mapping):
-        resources = ";".join(f"{name}:{amount}" for name, amount in resources.items())
-    if not isinstance(resources, str):
-        raise Invalid(f"resources is a text such as 'disk:10G;licences:1', not {resources!r}")
     amounts = (None if amount is None else str(amount) for amount in (cpus, mem, gpus, ports))
-    return _parse_shape(resources, *amounts)
+    return _parse_shape(as_resource_text(resources), *amounts)
 
 
 @lru_cache(maxsize=256)  # A script submits the same few again and again.
@@ -49,7 +83,7 @@ def _parse_shape(
     named = {entry.name for entry in entries}
     for name, amount in (("cpus", cpus), ("mem", mem), ("gpus", gpus), ("ports", ports)):
         if name not in named:
-            text = DEFAULTS.get(name, "0") if amount is None else amount
+            text = _DEFAULTS.get(name, "0") if amount is None else amount
             entries.append(Entry(name, parse_scalar(name, text)))
         elif amount is not None:
             raise Invalid(f"{name} is given twice: as {amount}, and in {resources!r}")

@@ -14,7 +14,9 @@ from typing import NamedTuple
 from pathspec import GitIgnoreSpec
 
 from offerd.bundle import MAX_DEPTH, MAX_ENTRIES, MAX_PACKED_BYTES, MAX_UNPACKED_BYTES
+from offerd.client.rules import Texts, as_texts
 from offerd.errors import Invalid, suggest
+from offerd.tomlfile import read_text
 
 IGNORE_FILE = ".offerdignore"
 
@@ -31,7 +33,7 @@ class _Entry(NamedTuple):
     size: int
 
 
-def pack(directory: str | os.PathLike[str], exclude: Iterable[str] = ()) -> bytes:
+def pack(directory: str | os.PathLike[str], exclude: Texts = ()) -> bytes:
     """Return a gzipped tar file that depends only on names, contents and executable bits.
 
     `exclude` holds patterns as in a .gitignore. A link is shipped as a link, and must lead to
@@ -39,7 +41,7 @@ def pack(directory: str | os.PathLike[str], exclude: Iterable[str] = ()) -> byte
     """
     try:
         root = _find(Path(directory).expanduser())
-        return _archive(root, _list(root, _read_rules(root, exclude)))
+        return _archive(root, _list(root, _read_rules(root, as_texts("exclude", exclude))))
     except OSError as error:
         raise Invalid(
             f"cannot ship {error.filename or directory}: {error.strerror or error}"
@@ -59,18 +61,10 @@ def _find(directory: Path) -> Path:
 
 def _read_rules(root: Path, exclude: Iterable[str]) -> GitIgnoreSpec:
     file = root / IGNORE_FILE
-    raw = file.read_bytes() if file.exists() else b""
-    try:
-        text = raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
-    except UnicodeError:
-        text = "\0"
+    text = read_text(file) if file.exists() else ""
     if "\0" in text:
-        raise Invalid(f"{file} is not UTF-8 text")
-    patterns = [
-        *_CLUTTER,
-        *text.splitlines(),
-        *([exclude] if isinstance(exclude, str) else exclude),
-    ]
+        raise Invalid(f"{file} is not UTF-8 text; save it as UTF-8")
+    patterns = [*_CLUTTER, *text.splitlines(), *exclude]
     try:
         return GitIgnoreSpec.from_lines(_as_meant(each) for each in patterns)
     except ValueError as error:
@@ -80,7 +74,8 @@ def _read_rules(root: Path, exclude: Iterable[str]) -> GitIgnoreSpec:
 def _as_meant(pattern: str) -> str:
     """To git, a pattern that starts with a space or with ./ matches nothing."""
     pattern = pattern.strip()
-    return pattern[1:] if pattern.startswith("./") else pattern
+    pattern = pattern[1:] if pattern.startswith("./") else pattern
+    return os.fsdecode(pattern.encode(errors="surrogateescape"))  # As the locale spells names.
 
 
 def _list(root: Path, ignored: GitIgnoreSpec) -> list[_Entry]:

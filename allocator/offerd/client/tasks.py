@@ -3,38 +3,16 @@
 from __future__ import annotations
 
 import asyncio
-import os
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator
 from dataclasses import dataclass
-from functools import lru_cache
 from typing import Any
 
+from offerd.client.command import CommandLike
 from offerd.client.rules import Duration
-from offerd.core.command import Command
-from offerd.core.resources import EMPTY, Ranges, Resources, parse_resources
+from offerd.client.shape import ResourcesLike
+from offerd.core.resources import EMPTY, Ranges
 from offerd.core.status import Reason, Status, TaskState, Usage
-from offerd.errors import Invalid, OfferdError
-
-CommandLike = Command | Sequence[str | os.PathLike[str]]
-ResourcesLike = Resources | str
-
-_parse_resources = lru_cache(maxsize=1024)(parse_resources)
-
-
-def as_command(command: CommandLike) -> Command:
-    if isinstance(command, str):
-        raise Invalid(f"a command is a list of words; for a shell, use ['sh', '-c', {command!r}]")
-    return command if isinstance(command, Command) else Command(tuple(map(os.fsdecode, command)))
-
-
-def as_resources(resources: ResourcesLike) -> Resources:
-    return _parse_resources(resources) if isinstance(resources, str) else resources
-
-
-def as_shape(resources: ResourcesLike) -> Resources:
-    if shape := as_resources(resources):
-        return shape
-    raise Invalid("a task must ask for something, as in 'cpus:1;mem:256'")
+from offerd.errors import OfferdError
 
 
 @dataclass(frozen=True, slots=True)

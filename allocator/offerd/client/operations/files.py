@@ -22,7 +22,7 @@ class FileCalls(Caller):
         """Send a directory for a job to name within ten minutes, and return its hash."""
         from offerd.client.shipping import pack  # Most commands would load it for nothing.
 
-        data = pack(directory, as_texts("exclude", exclude))
+        data = pack(directory, exclude)
 
         def send(stub: OperatorServiceStub, **how: Any) -> Iterator[str]:
             pieces = (data[at : at + BATCH_BYTES] for at in range(0, len(data), BATCH_BYTES))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import os
 from collections.abc import Generator, Iterator
 from contextlib import closing
@@ -9,40 +10,41 @@ from hashlib import sha256
 from typing import Any, Unpack
 
 from offerd import views
-from offerd.client.job_spec import JobOptions, JobSpec, Runnable, check_replicas, encode_job
+from offerd.client.command import CommandLike
+from offerd.client.job_spec import JobOptions, JobSpec, check_replicas, encode_job
 from offerd.client.operations.base import local_user, utf8
 from offerd.client.operations.files import FileCalls
 from offerd.client.output import Bookmark, transcribe
-from offerd.client.rules import as_texts
-from offerd.errors import Unreachable
+from offerd.errors import InDoubt, Unreachable
 from offerd.v1 import operator_pb2 as pb
 from offerd.v1.operator_pb2_grpc import OperatorServiceStub
 from offerd.views.jobs import decode_dry_run, decode_job
 from offerd.views.work import decode_progress, decode_task
 
-_DOUBT = "The job may have been queued: see `offerd jobs`"
+log = logging.getLogger(__name__)
 
 
 class JobCalls(FileCalls):
-    def submit(self, command: Runnable, **options: Unpack[JobOptions]) -> str:
-        """Queue a job, and return its id. `submit_job` also returns the master's warnings."""
-        return self.submit_job({"command": command, **options}).id
+    def submit(self, command: CommandLike, **options: Unpack[JobOptions]) -> str:
+        """Queue a job, and return its id. It logs the warnings that `submit_job` returns."""
+        job = self.submit_job({"command": command, **options})
+        for warning in job.warnings:
+            log.warning("job %s is queued, but %s", job.id, warning)
+        return job.id
 
     def submit_job(self, spec: JobSpec) -> views.Submission:
         """Ship what the job names, and queue it."""
         request = _request(spec)
         if directory := spec.get("ship"):
-            request.bundle = self._ship(directory, as_texts("exclude", spec.get("exclude", ())))
+            request.bundle = self._ship(directory, spec.get("exclude", ()))
         request.key = request.key or os.urandom(16).hex()  # So that it is safe to repeat.
 
         def call(stub: OperatorServiceStub, **how: Any) -> pb.SubmitJobResponse:
             return stub.SubmitJob(request, **how)
 
         try:
-            reply = self._ask_once(call, _DOUBT)
-        except Unreachable as doubt:
-            if not str(doubt).endswith(_DOUBT):  # No master took it.
-                raise
+            reply = self._ask_once(call, "The job may have been queued: see `offerd jobs`")
+        except InDoubt as doubt:
             try:
                 reply = self._ask(call)
             except Unreachable:
@@ -57,7 +59,7 @@ class JobCalls(FileCalls):
         if directory := spec.get("ship"):
             from offerd.client.shipping import pack
 
-            packed = pack(directory, as_texts("exclude", spec.get("exclude", ())))
+            packed = pack(directory, spec.get("exclude", ()))
             request.bundle = sha256(packed).hexdigest()  # A key's job is compared by it.
         return decode_dry_run(self._ask(lambda stub, **how: stub.SubmitJob(request, **how)))
 
@@ -84,7 +86,7 @@ class JobCalls(FileCalls):
         jobs = (decode_job(job) for page in pages for job in page.jobs)
         return views.JobList(tuple(jobs), pages[0].total)
 
-    def run(self, command: Runnable, **options: Unpack[JobOptions]) -> views.Result:
+    def run(self, command: CommandLike, **options: Unpack[JobOptions]) -> views.Result:
         """Run a job to its end, and gather its output."""
         job_id = self.submit(command, **options)
         output = transcribe(self.logs(job_id, follow=True))

@@ -1,0 +1,29 @@
+"""A slip in a TOML file is shown, and a secret beside it is not."""
+
+import pytest
+
+from offerd import Invalid
+from offerd.tomlfile import read_toml
+
+HINT = '; text needs straight quotes, as in "256M"'
+TOKEN = "aB3_" * 11
+
+
+@pytest.mark.parametrize(
+    ("text", "ending"),
+    [
+        ("count = 2\r\nmem = 256M\r\n", f"(at line 2, column 10): 'mem = 256M'{HINT}"),
+        ("name = \u201cx\u201d\n", rf"'name = \u201cx\u201d'{HINT}"),
+        ("name\xa0= 'x'\n", "\"name\\xa0= 'x'\""),
+        ("```toml\ncount = 2\n```\n", "(at line 1, column 1): '```toml'"),
+        ("count = 2\nname =", f"'name ='{HINT}"),
+        ("count = 2\ncount = 3\n", "'count = 3'"),
+        ("password = \u201chunter2\u201d\n", rf"'password = \u201c...\u201d'{HINT}"),
+        (f"{TOKEN}\n", "'...'"),
+    ],
+)
+def test_a_syntax_error_quotes_its_line(tmp_path, text, ending):
+    (file := tmp_path / "job.toml").write_bytes(text.encode())
+    with pytest.raises(Invalid) as refusal:
+        read_toml(file)
+    assert str(refusal.value).endswith(ending)
