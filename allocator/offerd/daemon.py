@@ -1,9 +1,11 @@
-"""How a long-running process runs, and stops."""
+"""How a long-running process runs, collects its garbage, and stops."""
 
 import asyncio
 import gc
 import resource
 import signal
+import sys
+import time
 from collections.abc import Coroutine
 from contextlib import suppress
 from typing import Any
@@ -12,6 +14,9 @@ import uvloop
 
 _DESCRIPTORS = 65_536
 _YOUNG_OBJECTS = 2000
+_HEAP_CHECK_SECONDS = 5
+_HEAP_GROWTH = 2  # Since the last scan.
+_REST_RATIO = 1000  # Unless the heap grows so, scans take a thousandth of the time.
 
 
 def run_until_signalled(work: Coroutine[Any, Any, None]) -> None:
@@ -37,3 +42,24 @@ def tune_garbage_collector() -> None:
     """With the defaults, scans of a large cluster's objects stall the loop for up to a second."""
     gc.freeze()
     gc.set_threshold(50_000, 20, 100)
+
+
+async def collect_rarely() -> None:
+    """Take the place of automatic collection, whose pauses a large cluster's master cannot afford.
+
+    Each report replaces objects, so most are young, and even a scan of the young ones takes half a
+    second. It finds next to nothing: reference counts free all but a few of a call's.
+    """
+    gc.disable()
+    try:
+        scanned_blocks, due = sys.getallocatedblocks(), 0.0
+        while True:
+            await asyncio.sleep(_HEAP_CHECK_SECONDS)
+            has_grown = sys.getallocatedblocks() > _HEAP_GROWTH * scanned_blocks
+            if has_grown or time.monotonic() > due:
+                started = time.thread_time()
+                gc.collect()
+                due = time.monotonic() + _REST_RATIO * (time.thread_time() - started)
+                scanned_blocks = sys.getallocatedblocks()
+    finally:
+        gc.enable()

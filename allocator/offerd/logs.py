@@ -10,9 +10,8 @@ def start_logging(level: str = "info", path: Path | None = None) -> None:
     """Log to `path`, or to standard error."""
     handler = logging.FileHandler(path) if path else logging.StreamHandler()
     names = {"levelname": "level", "name": "logger"}
-    handler.setFormatter(
-        JsonFormatter(["levelname", "name", "message"], rename_fields=names, timestamp="time")
-    )
+    first = ["time", "levelname", "name", "message"]
+    handler.setFormatter(JsonFormatter(first, rename_fields=names, timestamp="time"))
     logging.basicConfig(level=logging.WARNING, handlers=[handler], force=True)
     for package in ("offerd", "offerd_agent"):
         logging.getLogger(package).setLevel(level.upper())

@@ -42,6 +42,10 @@ CHANNEL_OPTIONS = (
 )
 
 
+# gRPC sizes its window with pings, which cost more than the small messages of agents. Without them
+# it stays at 64 KiB, and each larger message waits for one more round trip. So it is set wide.
+FIXED_WINDOW = (("grpc.http2.bdp_probe", 0), ("grpc.http2.lookahead_bytes", 4 * 2**20))
+
 # The values of the trailer FROM_MASTER that say more than the status code does.
 REFUSALS: dict[type[OfferdError], str] = {
     NoLeader: "standby",
@@ -72,6 +76,9 @@ _HANDSHAKE_FAULTS = {
     "has, or add this one with `offerd init --renew --host`",
 }
 _HANG_UPS = ("Socket closed", "Connection reset", "End of TCP stream", "Broken pipe")
+# gRPC's Python client puts this in place of the real status when a write meets a closed stream.
+_FAILED_WRITE = "Internal error from Core"
+_BREAKS = (*_HANG_UPS, _FAILED_WRITE, "Stream removed", "Cancelling all calls")
 _TRANSIENT = (
     grpc.StatusCode.UNAVAILABLE,
     grpc.StatusCode.DEADLINE_EXCEEDED,
@@ -96,7 +103,7 @@ def open_async_channel(
     A `bulky` channel also pings after what it receives, to size its window.
     """
     options = (*CHANNEL_OPTIONS, *(_keepalive(FAILOVER_PING_TIMEOUT_MS) if pings else ()))
-    options += (("grpc.http2.bdp_probe", int(bulky)),)
+    options += () if bulky else FIXED_WINDOW
     if connection.tls:
         return grpc.aio.secure_channel(address, _trust(connection), options)
     return grpc.aio.insecure_channel(address, options)
@@ -123,7 +130,7 @@ def credentials(connection: Connection) -> tuple[tuple[str, str], ...]:
 def translate(error: grpc.RpcError, address: str) -> OfferdError:
     """Turn a failed call into the error that the master raised, or into `Unreachable`."""
     code, details, extras = error.code(), error.details() or "", trailers(error)
-    if code in _TRANSIENT and FROM_MASTER not in extras:
+    if (code in _TRANSIENT or details == _FAILED_WRITE) and FROM_MASTER not in extras:
         kind = NotTaken if details.startswith(_NEVER_SENT) else Unreachable
         return kind(f"cannot reach the master at {address}: {_diagnose(details)}")
     refusal = (_REFUSALS.get(extras.get(FROM_MASTER, "")) or _ERRORS.get(code, OfferdError))(
@@ -145,6 +152,10 @@ def _diagnose(details: str) -> str:
             return fault
     if details.startswith(_NEVER_SENT) and any(sign in details for sign in _HANG_UPS):
         return "it hung up at once, as a master with TLS does when the connection file has no ca"
+    if "ping timeout" in details:
+        return "it has stopped answering"
+    if any(sign in details for sign in _BREAKS):
+        return "the connection was closed; is it running?"
     return f"{details.rpartition(': ')[2]}; is it running?"
 
 

@@ -9,53 +9,46 @@ from offerd import Client
 from tests.live import wait_until
 from tests.master.emulated import EmulatedAgent, picky_framework
 
-PATIENT = "report = 1000\nheartbeat = 1000"  # Emulated peers send no heartbeats.
+CONFIG = "report = 1000\nheartbeat = 1000"  # Emulated peers send no heartbeats.
 
 
-@pytest.fixture
-def gated(cluster):
-    cluster.start_master(PATIENT, gate="on")
-    with Client(cluster.connection) as client:
-        yield client
-
-
-def test_a_report_shuts_the_gate_and_a_malformed_one_does_not_open_it(cluster, gated):
-    with EmulatedAgent(cluster.connection, "a") as agent:
+def test_a_report_shuts_the_gate_and_a_malformed_one_does_not_open_it(admin):
+    with EmulatedAgent(admin.connection, "a") as agent:
         agent.report(3.8)
-        wait_until(lambda: gated.explain().rejected == {"gate": 1})
-        job_id = gated.submit(["true"])
+        wait_until(lambda: admin.explain().rejected == {"gate": 1})
+        job_id = admin.submit(["true"])
         agent.report(float("nan"))
         agent.report(-1)
         agent.report(3.9)
-        wait_until(lambda: gated.agents()[0].load["cpus"].mean == 3.9)
-        assert gated.explain(job_id).pending == 1
+        wait_until(lambda: admin.agents()[0].load["cpus"].mean == 3.9)
+        assert admin.explain(job_id).pending == 1
         agent.report(0.1)
         assert agent.next_launches()[0].command.env["OFFERD_JOB_ID"] == job_id
 
 
-def test_agents_are_told_to_spread_their_return_as_the_fleet_grows(cluster, gated):
-    with EmulatedAgent(cluster.connection, "a") as agent, EmulatedAgent(cluster.connection, "b"):
+def test_agents_are_told_to_spread_their_return_as_the_fleet_grows(admin):
+    with EmulatedAgent(admin.connection, "a") as agent, EmulatedAgent(admin.connection, "b"):
         agent.send(renew_lease=True)
         assert next(agent.stream).spread_seconds == 0.002
 
 
-def test_a_name_belongs_to_one_connected_agent(cluster, gated):
+def test_a_name_belongs_to_one_connected_agent(admin):
     with (
-        EmulatedAgent(cluster.connection, "a"),
+        EmulatedAgent(admin.connection, "a"),
         pytest.raises(grpc.RpcError, match="'a' is connected already"),
-        EmulatedAgent(cluster.connection, "a", agent_id="other"),
+        EmulatedAgent(admin.connection, "a", agent_id="other"),
     ):
         pass
 
 
-def test_a_launch_that_may_have_been_missed_is_repeated_in_the_new_epoch(cluster, gated):
-    with EmulatedAgent(cluster.connection, "a") as agent:
-        gated.submit(["echo", "once"])
+def test_a_launch_that_may_have_been_missed_is_repeated_in_the_new_epoch(shared_master, admin):
+    with EmulatedAgent(admin.connection, "a") as agent:
+        admin.submit(["echo", "once"])
         (first,) = agent.next_launches()
-    cluster.master.kill()
-    cluster.master.wait()
-    cluster.start_master(PATIENT)
-    again = EmulatedAgent(cluster.connection, "a")
+    shared_master.master.kill()
+    shared_master.master.wait()
+    shared_master.start_master(CONFIG, gate="on")
+    again = EmulatedAgent(admin.connection, "a")
     with ExitStack() as stack:
         stack.push(again)
         (second,) = again.next_launches()
@@ -72,13 +65,13 @@ def test_a_silent_agent_is_disconnected_and_its_tasks_are_lost_in_the_end(cluste
         assert client.agents() == []
 
 
-def test_with_200_agents_relations_tell_offered_from_used(cluster, gated):
+def test_with_200_agents_relations_tell_offered_from_used(shared_master, admin):
     with ExitStack() as stack:
         for number in range(200):
-            stack.enter_context(EmulatedAgent(cluster.connection, f"a{number:03}"))
-        stack.enter_context(picky_framework(cluster.connection, {"a007", "a150"}))
-        wait_until(lambda: gated.frameworks()[0].running == 2)
-        rows = cluster.json("relations")
+            stack.enter_context(EmulatedAgent(admin.connection, f"a{number:03}"))
+        stack.enter_context(picky_framework(admin.connection, {"a007", "a150"}))
+        wait_until(lambda: any(each.running == 2 for each in admin.frameworks()))
+        rows = shared_master.json("relations", "--framework", "picky")
     assert len([row for row in rows if row["offered"]]) == 200
     used = {row["agent"]: row["used"] for row in rows if row["used"]}
     assert used.keys() == {"a007", "a150"}

@@ -1,8 +1,6 @@
 """What has been acknowledged is stored, and what could not be stored is not acknowledged."""
 
-import asyncio
 import sqlite3
-from contextlib import suppress
 
 import pytest
 
@@ -12,13 +10,10 @@ from offerd.core.books.records import Job
 from offerd.core.command import Command
 from offerd.core.resources import parse_resources
 from offerd.errors import Unreachable
-from offerd.master.config import MasterConfig
-from offerd.master.office import Office
-from offerd.master.stores.base import Member
-from offerd.master.stores.pin import Pin
 from offerd.master.stores.sqlite import SqliteStore
 from offerd.together import running
 from tests.live import wait_until
+from tests.master.offices import MEMBER, in_office, office_on
 
 
 def test_an_array_runs_each_task_once_through_a_kill_of_the_master(cluster, tmp_path):
@@ -46,19 +41,9 @@ def submitted(job_id, padding=0):
 
 async def test_a_failed_commit_is_refused_and_leaves_no_trace(tmp_path):
     database = sqlite3.connect(tmp_path / "state.db")
-    member = Member("", "here:1", ())
-    config = MasterConfig()
-    store = SqliteStore(database, tmp_path, member)
-    office = Office(config, store, member, Pin(tmp_path, config.etcd).check)
-
-    async def in_office():
-        while True:
-            with suppress(Unreachable):
-                return office.shell
-            await asyncio.sleep(0.01)
-
+    office = office_on(SqliteStore(database, tmp_path, MEMBER), tmp_path)
     async with running(office.run()):
-        shell = await in_office()
+        shell = await in_office(office)
         shell.apply(submitted("first"))
         await shell.committed()
 
@@ -67,7 +52,7 @@ async def test_a_failed_commit_is_refused_and_leaves_no_trace(tmp_path):
         with pytest.raises(Unreachable, match=r"refuses work.*full"):
             await shell.committed()
 
-        shell = await in_office()
+        shell = await in_office(office)
         shell.apply(submitted("third"))
         await shell.committed()
         assert list(shell.state.jobs) == ["first", "third"]

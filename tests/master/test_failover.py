@@ -1,4 +1,4 @@
-"""Peers whose connection file names only one of the masters."""
+"""How peers find a master again."""
 
 import asyncio
 import json
@@ -8,16 +8,15 @@ from offerd import Framework
 from offerd.connection import Connection
 from offerd.errors import Unreachable
 from offerd.masters import Masters
-from tests.etcd import Etcd
+from tests.agent.scripted import agent_of, serving
 from tests.live import PATIENCE_SECONDS, Cluster
 from tests.sdk.support import SMALL
 
 LONE = Connection(("a:1",), "token")
 
 
-async def test_peers_follow_a_master_that_joined_after_them(tmp_path_factory):
+async def test_peers_follow_a_master_that_joined_after_them(etcd, tmp_path_factory):
     with ExitStack() as stack:
-        etcd = stack.enter_context(Etcd(tmp_path_factory.mktemp("etcd")))
         config = f"report = 1000\nheartbeat = 1000\netcd.endpoints = {etcd.endpoints}"
         first, late = (Cluster(tmp_path_factory.mktemp("master")) for _ in range(2))
         stack.callback(late.stop)
@@ -35,6 +34,16 @@ async def test_peers_follow_a_master_that_joined_after_them(tmp_path_factory):
             assert (await framework.launch(["true"], SMALL)).exit_code == 0
         registered = [json.loads(line) for line in first.log("a1").splitlines() if "epoch" in line]
         assert registered[-1]["master"] == late.connection.masters[0]
+        assert "standing by" in late.log("master")
+
+
+async def test_an_agent_with_a_lease_returns_ahead_of_the_herd(tmp_path):
+    async with serving() as master, agent_of(master, tmp_path):
+        launch_id = master.launch("sleep", "600", at_most_once=True)
+        await master.running(launch_id)
+        master.send(spread_seconds=10**9)
+        master.hang_up()
+        assert (await master.next_greeting()).register.launch_ids == [launch_id]
 
 
 def round_of(masters):

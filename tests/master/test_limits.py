@@ -13,8 +13,16 @@ from offerd import Client, Framework, Invalid, NotFound, OverLimit, Refusal, Tas
 from offerd.master.streams import MAX_BACKLOG_BYTES
 from offerd.v1 import framework_pb2 as pb
 from offerd.v1.framework_pb2_grpc import FrameworkServiceStub
-from tests.live import wait_until
+from tests.live import Cluster, wait_until
 from tests.sdk.support import SMALL, mark, next_event, until
+
+
+@pytest.fixture(scope="module")
+def running_cluster(tmp_path_factory):
+    with Cluster(tmp_path_factory.mktemp("cluster")) as cluster:
+        cluster.start_master("heartbeat = 600\nlimits.stream_calls_per_second = 200")
+        cluster.start_agent()
+        yield cluster
 
 
 @pytest.mark.parametrize(
@@ -70,12 +78,11 @@ async def test_each_principal_has_limits_of_its_own(cluster):
         assert bob.progress(bob.submit(["true"], count=10)).pending == 10
 
 
-async def test_the_sdk_slows_down_and_resumes(cluster, tmp_path, caplog, monkeypatch):
+async def test_the_sdk_slows_down_and_resumes(client, tmp_path, caplog, monkeypatch):
     monkeypatch.setattr("offerd.client.link.SLOW_DOWN_SECONDS", 0.2)
-    cluster.start_master("limits.stream_calls_per_second = 200")
-    cluster.start_agent()
+    hasty = client.add_user("hasty").connection
     with caplog.at_level(logging.WARNING, "offerd.client.link"):
-        async with Framework("hasty", connection=cluster.connection) as framework:
+        async with Framework("hasty", connection=hasty) as framework:
 
             def is_told_off():
                 for _ in range(100):
@@ -88,10 +95,9 @@ async def test_the_sdk_slows_down_and_resumes(cluster, tmp_path, caplog, monkeyp
     assert sorted((tmp_path / "ran").read_text().split()) == list("0123456789")
 
 
-def test_a_subscriber_that_stops_reading_delays_nobody(cluster):
-    master = psutil.Process(cluster.start_master("heartbeat = 600").pid)
-    cluster.start_agent()
-    connection, outbox = cluster.connection, SimpleQueue()
+def test_a_subscriber_that_stops_reading_delays_nobody(running_cluster):
+    master = psutil.Process(running_cluster.master.pid)
+    connection, outbox = running_cluster.connection, SimpleQueue()
     options = (*rpc.CHANNEL_OPTIONS, ("grpc.http2.bdp_probe", 0))  # Or gRPC would read for it.
     names = [f"task-{n}" for n in range(100_000)]
     with Client(connection) as client, grpc.insecure_channel(connection.masters[0], options) as to:

@@ -14,6 +14,7 @@ from tests.live import program, wait_until
 from tests.master.emulated import EmulatedAgent, emulated_framework
 
 AWKWARD_NAME = 'rack "7" \\ {a}'
+CONFIG = 'report = 1000\nmetrics.max_agents = 1\n[[pool]]\nname = "licences"\nsize = 4'
 
 
 def fetch(url):
@@ -98,13 +99,12 @@ def test_a_real_prometheus_scrapes_the_master(busy, tmp_path):
             prometheus.terminate()
 
 
-def test_roles_and_pools_have_their_figures(cluster):
-    cluster.start_master('report = 1000\n[[pool]]\nname = "licences"\nsize = 4')
-    with EmulatedAgent(cluster.connection, "a") as agent, Client(cluster.connection) as client:
-        client.set_role("eng", guarantee="cpus:1", limit="cpus:2")
-        client.submit(["true"], role="eng/ml", cpus=2, resources="licences:3")
+def test_roles_and_pools_have_their_figures(shared_master, admin):
+    with EmulatedAgent(admin.connection, "a") as agent:
+        admin.set_role("eng", guarantee="cpus:1", limit="cpus:2")
+        admin.submit(["true"], role="eng/ml", cpus=2, resources="licences:3")
         agent.next_launches()
-        figures = scrape(cluster)
+        figures = scrape(shared_master)
     assert figures["offerd_role_dominant_share", "eng"] == 0.75
     assert figures["offerd_role_held_cpus", "eng/ml"] == 2
     by_kind = {
@@ -129,14 +129,13 @@ def test_frameworks_of_one_name_share_one_series_whatever_their_ids(busy):
         wait_until(lambda: weights() == ['offerd_framework_weight{framework="twin",role="*"} 5.0'])
 
 
-def test_per_agent_series_stop_past_their_limit(cluster):
-    cluster.start_master("report = 1000\nmetrics.max_agents = 1")
-    with EmulatedAgent(cluster.connection, AWKWARD_NAME) as agent:
+def test_per_agent_series_stop_past_their_limit(shared_master, admin):
+    with EmulatedAgent(admin.connection, AWKWARD_NAME) as agent:
         agent.report(4)
         key = ("offerd_agent_risk", "cpus", AWKWARD_NAME)
-        assert wait_until(lambda: scrape(cluster).get(key)) == 1
-        with EmulatedAgent(cluster.connection, "second"):
-            figures = scrape(cluster)
+        assert wait_until(lambda: scrape(shared_master).get(key)) == 1
+        with EmulatedAgent(admin.connection, "second"):
+            figures = scrape(shared_master)
     assert key not in figures
     assert figures["offerd_agents", "active"] == 2
-    assert fetch(f"{cluster.connection.http}/healthz") == "ok\n"
+    assert fetch(f"{admin.connection.http}/healthz") == "ok\n"

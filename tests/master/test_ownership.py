@@ -1,19 +1,29 @@
 """What one principal cannot do to another, and what the master keeps to itself."""
 
-import json
+import re
 import secrets
 from contextlib import ExitStack
 
 import grpc
 import pytest
 
-from offerd import Client, Command, Forbidden, Framework, Invalid, TaskState, Unauthenticated, wire
+from offerd import (
+    Client,
+    Command,
+    Forbidden,
+    Framework,
+    Invalid,
+    NotFound,
+    TaskState,
+    Unauthenticated,
+    wire,
+)
 from offerd.connection import Connection
 from offerd.core.status import Status
 from offerd.master.access.records import hash_secret
 from tests.live import wait_until
 from tests.master.emulated import EmulatedAgent, await_absence
-from tests.sdk.support import FOREVER, SMALL
+from tests.sdk.support import FOREVER, SMALL, until
 
 
 @pytest.fixture
@@ -116,6 +126,32 @@ async def test_an_agents_token_makes_no_framework(running_cluster):
             pass
 
 
+def test_the_wrong_file_is_answered_with_the_right_one(running_cluster, join):
+    assert "needs the master's agent.toml" in refusal_of(join().connection, "east")
+    file = running_cluster.connection_file.with_name("agent.toml")
+    with Client(file) as host, pytest.raises(Forbidden, match=r"use the master's connection\.toml"):
+        host.agents()
+
+
+def test_a_name_means_ones_own_job_and_anothers_is_pointed_out(join):
+    ada, bob = join(), join()
+    job = ada.submit(["true"], name="long", cpus=99)
+    with pytest.raises(NotFound, match=f"you have no job named 'long'.*of that name is {job}"):
+        bob.progress("long")
+    assert ada.kill("long").id == job
+
+
+def test_one_kind_of_hardware_is_not_taken_for_a_slip_for_another(client):
+    change = client.set_role("hardware", limit="gpus:2")
+    assert list(change.warnings) == ["no agent or pool has any gpus"]
+
+
+async def test_a_teardown_is_logged_as_one(running_cluster):
+    async with Framework("tidy", connection=running_cluster.connection):
+        pass
+    await until(lambda: re.search('"framework torn down".*"tidy"', running_cluster.log("master")))
+
+
 @pytest.mark.parametrize("how", ["remove", "new token"])
 async def test_withdrawal_closes_open_streams(join, client, how):
     def withdraw(name):
@@ -173,7 +209,7 @@ def test_changes_of_policy_are_audited_and_outlive_the_master(cluster):
     with Client(cluster.connection) as admin:
         with Client(admin.add_user("olga", kind="operator").connection) as olga:
             ada = olga.add_user("ada").connection
-            olga.set_role("ada", weight=2)
+            olga.set_role("ada", weight=2, max_time_limit="2d")
             olga.set_user("ada", unix_user="ada")
             with EmulatedAgent(cluster.connection, "a1"):
                 olga.drain("a1", "new disk")
@@ -195,7 +231,12 @@ def test_changes_of_policy_are_audited_and_outlive_the_master(cluster):
             ("olga", "remove_agent", "a1"),
             ("admin", "remove_principal", "olga"),
         ]
-        assert json.loads(admin.audit(limit=6)[0].details)["weight"] == 2
+        assert [each.details for each in admin.audit(limit=8)[:4]] == [
+            "operator",
+            "user in ada",
+            "weight 2, max_time_limit 2d",
+            "user in ada, runs as ada",
+        ]
     with Client(ada) as kept, Client(gone) as withdrawn:
         assert kept.cluster().principal == "ada"
         with pytest.raises(Unauthenticated):

@@ -5,7 +5,7 @@ import gc
 import weakref
 from itertools import takewhile
 
-from offerd.master import garbage
+from offerd import daemon
 from offerd.master.slices import in_slices
 from offerd.together import running
 
@@ -16,9 +16,9 @@ class Knot:
 
 
 async def test_cycles_are_freed_when_due_and_automatic_collection_comes_back(monkeypatch):
-    monkeypatch.setattr(garbage, "_CHECK_SECONDS", 0)
-    monkeypatch.setattr(garbage, "_REST_RATIO", 0)
-    async with running(garbage.collect_rarely()):
+    monkeypatch.setattr(daemon, "_HEAP_CHECK_SECONDS", 0)
+    monkeypatch.setattr(daemon, "_REST_RATIO", 0)
+    async with running(daemon.collect_rarely()):
         await asyncio.sleep(0)
         assert not gc.isenabled()
         freed = asyncio.Event()

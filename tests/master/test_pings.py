@@ -1,6 +1,7 @@
-"""HTTP/2 pings, seen from a bare connection to a real master whose timers run faster."""
+"""Pings and windows, seen from a bare connection to a real master whose timers run faster."""
 
 import asyncio
+import struct
 
 import pytest
 
@@ -11,7 +12,8 @@ from offerd.master.server import serve
 from offerd.master.services import listener
 from offerd.v1.operator_pb2 import WatchRequest
 
-PING, GOAWAY, ACK = 6, 7, 1
+SETTINGS, PING, GOAWAY, ACK = 4, 6, 7, 1
+INITIAL_WINDOW_SIZE = 4
 SPEEDUPS = {
     "grpc.keepalive_time_ms": 120,
     "grpc.keepalive_timeout_ms": 8,
@@ -22,13 +24,16 @@ SPEEDUPS = {
 class Watcher(LeanCall):
     """Answers the first three pings, and then plays dead."""
 
-    pings, farewell = 0, b""
+    pings, farewell, window_bytes = 0, b"", 2**16 - 1
 
     def _take_frame(self, kind, flags, payload):
         if kind == PING and not flags & ACK:
             self.pings += 1
             if self.pings > 3:
                 return
+        if kind == SETTINGS:
+            settings = dict(struct.iter_unpack(">HI", payload))
+            self.window_bytes = settings.get(INITIAL_WINDOW_SIZE, self.window_bytes)
         if kind == GOAWAY:
             self.farewell = payload
         super()._take_frame(kind, flags, payload)
@@ -66,3 +71,7 @@ async def test_a_client_that_pings_too_often_is_told_so(watcher):
         watcher._write(PING, 0, 0, bytes(8))
         await asyncio.sleep(0.05)
     assert watcher.farewell.endswith(b"too_many_pings")
+
+
+async def test_a_whole_batch_may_be_sent_without_waiting_for_a_round_trip(watcher):
+    assert watcher.window_bytes > rpc.BATCH_BYTES

@@ -8,57 +8,66 @@ from contextlib import closing
 
 import pytest
 
-from offerd.errors import Invalid
-from offerd.master.config import load_config
+from offerd.errors import Invalid, OfferdError
+from offerd.master.access.setup import initialize
+from offerd.master.config import MasterConfig, load_config
+from offerd.master.server import serve
 
-ANY_PORTS = ("--listen", "127.0.0.1:0", "--http", "127.0.0.1:0")
-
-
-def refusal(cluster, *flags):
-    result = cluster.cli("master", "--data-dir", cluster.directory / "master", *flags)
-    assert result.returncode == 1
-    assert "Traceback" not in result.stderr
-    return result.stderr
+ANY_PORTS = {"listen": "127.0.0.1:0", "http": "127.0.0.1:0"}
 
 
-def test_sigterm_is_a_clean_stop_and_every_log_line_is_json(cluster):
+async def refusal(data_dir, **flags):
+    with pytest.raises(OfferdError) as refused:
+        async with serve(load_config(None, ANY_PORTS | flags), data_dir):
+            pass
+    return str(refused.value)
+
+
+def test_a_master_keeps_others_out_logs_json_and_stops_cleanly(cluster):
     master = cluster.start_master()
+    before = cluster.connection
+    ports = (f"--{flag}={address}" for flag, address in ANY_PORTS.items())
+    second = cluster.cli("master", "--data-dir", cluster.connection_file.parent, *ports)
+    assert second.returncode == 1
+    assert second.stderr.startswith("offerd: another master is using")
+    assert cluster.connection == before
     master.terminate()
     assert master.wait() == 0
     lines = [json.loads(line) for line in cluster.log("master").splitlines()]
     assert [line["message"] for line in lines] == ["leading", "master serving", "master stopped"]
+    assert {next(iter(line)) for line in lines} == {"time"}
     assert cluster.connection.token not in cluster.log("master")
     for secret in (cluster.connection_file, cluster.connection_file.with_name("state.db")):
         assert stat.S_IMODE(secret.stat().st_mode) == 0o600
 
 
-@pytest.mark.parametrize("flag", ["--listen", "--http"])
-def test_a_port_in_use_is_named_and_leaves_no_state(cluster, flag):
+@pytest.mark.parametrize("flag", ANY_PORTS)
+async def test_a_port_in_use_is_named_and_leaves_no_state(tmp_path, flag):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         address = f"127.0.0.1:{taken.getsockname()[1]}"
-        message = refusal(cluster, *ANY_PORTS, flag, address)
+        message = await refusal(tmp_path / "master", **{flag: address})
     assert f"cannot listen on {address}: address already in use" in message
-    assert flag in message
-    assert not (cluster.directory / "master").exists()
+    assert f"--{flag}" in message
+    assert not (tmp_path / "master").exists()
 
 
-@pytest.mark.parametrize("flag", ["--listen", "--http"])
-def test_an_address_beyond_loopback_needs_insecure(cluster, flag):
-    assert "pass --insecure" in refusal(cluster, *ANY_PORTS, flag, "0.0.0.0:0")
+@pytest.mark.parametrize("flag", ANY_PORTS)
+async def test_an_address_beyond_loopback_needs_insecure(tmp_path, flag):
+    assert "pass --insecure" in await refusal(tmp_path, **{flag: "0.0.0.0:0"})
 
 
-def test_a_data_directory_serves_one_master(cluster):
-    cluster.start_master()
-    before = cluster.connection
-    assert "another master is using" in refusal(cluster, *ANY_PORTS)
-    assert cluster.connection == before
+@pytest.mark.parametrize("is_chosen", [False, True])
+async def test_loopback_under_a_certificate_for_others_is_pointed_out(tmp_path, caplog, is_chosen):
+    initialize(tmp_path, ["head.example.org"], 7050)
+    config = MasterConfig.model_construct({"listen"} if is_chosen else set(), **ANY_PORTS)
+    async with serve(config, tmp_path):
+        assert ("is for head.example.org, but only this host" in caplog.text) != is_chosen
 
 
-def test_a_newer_format_is_refused(cluster):
-    (cluster.directory / "master").mkdir()
-    with closing(sqlite3.connect(cluster.directory / "master" / "state.db")) as database:
+async def test_a_newer_format_is_refused(tmp_path):
+    with closing(sqlite3.connect(tmp_path / "state.db")) as database:
         database.execute("PRAGMA user_version = 99")
-    assert "has format 99" in refusal(cluster, *ANY_PORTS)
+    assert "has format 99" in await refusal(tmp_path)
 
 
 @pytest.mark.parametrize(

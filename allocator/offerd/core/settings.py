@@ -1,4 +1,7 @@
-"""The policy that the master's config file and a scenario both set."""
+"""The policy that the master's config file and a scenario both set.
+
+The descriptions become docs/reference/config.md.
+"""
 
 from collections import Counter
 from typing import Annotated, Literal, Self
@@ -22,6 +25,7 @@ from offerd.core.rules import ScorerName
 from offerd.errors import Invalid
 
 GateMode = Literal["on", "strict", "off"]
+HOST_RESOURCES = ("cpus", "mem", "disk", "gpus", "ports")
 
 
 def _resource_name(name: str) -> str:
@@ -33,20 +37,36 @@ ResourceName = Annotated[str, AfterValidator(_resource_name)]
 
 
 class Budget(Model):
-    """Use may exceed `threshold` of the capacity with a probability of at most `risk`."""
-
-    threshold: float = Field(default=0.9, gt=0, le=1)
-    risk: float = Field(default=0.3, gt=0, lt=1)
+    threshold: float = Field(
+        default=0.9, gt=0, le=1, description="The part of the capacity that use should stay under."
+    )
+    risk: float = Field(
+        default=0.3, gt=0, lt=1, description="The highest probability with which it may pass that."
+    )
 
 
 class GateSettings(Model):
-    mode: GateMode = "on"
+    mode: GateMode = Field(
+        default="on",
+        description="How real load limits offers. `strict` keeps every offer within the budgets, "
+        "`on` also lets a task have a whole idle host, and `off` goes by the books.",
+    )
     cpus: Budget = Budget()
     mem: Budget = Budget()
-    forecast_weight: float = Field(default=0.2, ge=0, le=1)
-    window_ms: Period = Field(default=30_000, alias="window")
-    stale_after_ms: Period = Field(default=30_000, alias="stale_after")
-    warm_up_ms: Duration = Field(default=900_000, alias="warm_up")
+    forecast_weight: float = Field(
+        default=0.2, ge=0, le=1, description="The forecast's part in the expected load."
+    )
+    window_ms: Period = Field(
+        default=30_000, alias="window", description="The span of the load statistics."
+    )
+    stale_after_ms: Period = Field(
+        default=30_000, alias="stale_after", description="Older statistics are not used."
+    )
+    warm_up_ms: Duration = Field(
+        default=900_000,
+        alias="warm_up",
+        description="Until then a task counts at no less than its request.",
+    )
 
     @property
     def budgets(self) -> dict[str, Budget]:
@@ -58,10 +78,26 @@ class LendingSettings(Model):
 
     cpus: Budget = Budget(risk=0.01)
     mem: Budget = Budget(risk=0.001)
-    window_ms: Period = Field(default=DAY_MS, alias="window")
-    max_ratio: float = Field(default=4, ge=1, le=1000)  # Of all bookings to what an agent has.
-    grace_ms: Duration = Field(default=10_000, alias="grace")  # The most that an eviction gives.
-    cpu_pressure_ms: Period = Field(default=15_000, alias="cpu_pressure")
+    window_ms: Period = Field(
+        default=DAY_MS,
+        alias="window",
+        description="The span of the history. A bucket is 1/288 of it, and at least a second.",
+    )
+    max_ratio: float = Field(
+        default=4,
+        ge=1,
+        le=1000,
+        description="The most that is booked, over what an agent has. At 1, only free room is "
+        "lent.",
+    )
+    grace_ms: Duration = Field(
+        default=10_000, alias="grace", description="The most time that an evicted task gets."
+    )
+    cpu_pressure_ms: Period = Field(
+        default=15_000,
+        alias="cpu_pressure",
+        description="How long the CPUs must stay above their threshold before an agent evicts.",
+    )
 
     @field_validator("cpus", "mem")
     @classmethod
@@ -78,49 +114,87 @@ class LendingSettings(Model):
 
 
 class ScaleDownSettings(Model):
-    every_ms: Duration = Field(default=60_000, alias="every")  # Zero: only when someone asks.
-    utilization: float = Field(default=0.5, ge=0, le=1)  # An agent booked beyond this stays.
-    unneeded_for_ms: Duration = Field(default=600_000, alias="unneeded_for")
-    min_agents: int = Field(default=0, ge=0)
+    every_ms: Duration = Field(
+        default=60_000,
+        alias="every",
+        description="How often the master works out which agents could go. Zero: only when asked.",
+    )
+    utilization: float = Field(
+        default=0.5,
+        ge=0,
+        le=1,
+        description="An agent with more than this part of any resource booked stays.",
+    )
+    unneeded_for_ms: Duration = Field(
+        default=600_000,
+        alias="unneeded_for",
+        description="How long an agent must have been unneeded before it is named.",
+    )
+    min_agents: int = Field(default=0, ge=0, description="So many stay in service.")
 
 
 class TrackerSettings(Model):
-    relations: int = Field(default=50, ge=1)
-    expire_after_ms: Period = Field(default=3_600_000, alias="expire_after")
+    relations: int = Field(
+        default=50, ge=1, description="How many are kept for each framework, and each agent."
+    )
+    expire_after_ms: Period = Field(
+        default=3_600_000, alias="expire_after", description="For how long."
+    )
 
 
 class Limits(Model):
     """For each principal."""
 
-    queued_tasks: int = Field(default=100_000_000, ge=1)
-    open_jobs: int = Field(default=100_000, ge=1)
-    frameworks: int = Field(default=10_000, ge=1)
-    shipped_mib: Size = Field(default=256, ge=1, alias="shipped_size")
-    calls_per_second: float = Field(default=2000, gt=0)
-    stream_calls_per_second: float = Field(default=20_000, gt=0)
+    queued_tasks: int = Field(
+        default=100_000_000, ge=1, description="Tasks of a principal's jobs that have yet to start."
+    )
+    open_jobs: int = Field(default=100_000, ge=1, description="Its jobs that have not ended.")
+    frameworks: int = Field(default=10_000, ge=1, description="Its frameworks.")
+    shipped_mib: Size = Field(
+        default=256, ge=1, alias="shipped_size", description="Its shipped directories, compressed."
+    )
+    calls_per_second: float = Field(
+        default=2000, gt=0, description="Its RPCs. Ten seconds' worth may come at once."
+    )
+    stream_calls_per_second: float = Field(
+        default=20_000,
+        gt=0,
+        description="Calls on its frameworks' streams, with the same burst. Past it the stream "
+        "is closed, and the SDK pauses and resumes.",
+    )
 
 
 class ChildDefaults(Model):
     """What a role may set for itself, and for each child that does not."""
 
-    weight: Weight | None = None  # None: 1.
-    limit: Amounts = Field(default={})
-    time_limit_ms: Period | None = Field(default=None, alias="time_limit")
-    max_time_limit_ms: Period | None = Field(default=None, alias="max_time_limit")
-    borrow: bool | None = None  # Whether work beyond its limit runs as revocable. None: no.
+    weight: Weight | None = Field(default=None, description="Among its siblings. Unset: 1.")
+    limit: Amounts = Field(default={}, description="The most that its whole subtree may hold.")
+    time_limit_ms: Period | None = Field(
+        default=None, alias="time_limit", description="For its tasks that set none."
+    )
+    max_time_limit_ms: Period | None = Field(
+        default=None, alias="max_time_limit", description="The longest that they may set."
+    )
+    borrow: bool | None = Field(
+        default=None, description="Whether its work beyond the limit runs as revocable. Unset: no."
+    )
 
 
 class RoleSettings(ChildDefaults):
-    name: RoleName
-    guarantee: Amounts = Field(default={})
-    children: ChildDefaults = ChildDefaults()
+    name: RoleName = Field(description="A path, such as `eng/ml`.")
+    guarantee: Amounts = Field(default={}, description="What is kept free for its whole subtree.")
+    children: ChildDefaults = Field(
+        default=ChildDefaults(), description="For each child of the role that does not set its own."
+    )
 
 
 class PoolSettings(Model):
-    name: ResourceName
-    resource: ResourceName | None = None  # What tasks ask for. None: the pool's name.
-    size: float = Field(ge=0, le=1e12)
-    agents: Constraints = ()  # Which agents it stands behind.
+    name: ResourceName = Field(description="Of the shared pool.")
+    resource: ResourceName | None = Field(
+        default=None, description="What tasks ask for. Unset: the pool's name."
+    )
+    size: float = Field(ge=0, le=1e12, description="How much it holds.")
+    agents: Constraints = Field(default=(), description="Which agents it serves. Unset: all.")
 
     @property
     def provides(self) -> str:
@@ -128,25 +202,57 @@ class PoolSettings(Model):
 
     @model_validator(mode="after")
     def _check_resource(self) -> Self:
-        if self.provides in ("cpus", "mem", "disk", "gpus", "ports"):
+        if self.provides in HOST_RESOURCES:
             raise Invalid(f"{self.provides} belongs to agents, and cannot be a shared pool")
         return self
 
 
 class Settings(Model):
-    tick_ms: Period = Field(default=1000, alias="tick")
-    offer_timeout_ms: Period = Field(default=30_000, alias="offer_timeout")
-    take_back_after_ms: Period = Field(default=2000, alias="take_back_after")
-    agent_timeout_ms: Period = Field(default=600_000, alias="agent_timeout")
-    unreachable_after_ms: Period = Field(default=75_000, alias="unreachable_after")
-    unreachable_per_minute: int = Field(default=20, ge=1, le=10**6)
-    patience_ms: Duration = Field(default=30_000, alias="patience")
-    exclude_from_shares: tuple[ResourceName, ...] = ()
-    minimum_offer: ResourceText = parse_resources("cpus:0.01;mem:32")
-    scorer: ScorerName = "safe-balance"
-    keep_tasks: int = Field(default=100_000, ge=1)
-    keep_jobs: int = Field(default=10_000, ge=1)
-    keep_for_ms: Period = Field(default=7 * DAY_MS, alias="keep_for")
+    tick_ms: Period = Field(
+        default=1000,
+        alias="tick",
+        description="A declined agent waits for the next tick before another classic offer.",
+    )
+    offer_timeout_ms: Period = Field(
+        default=30_000, alias="offer_timeout", description="An offer expires after this."
+    )
+    take_back_after_ms: Period = Field(
+        default=2000,
+        alias="take_back_after",
+        description="A request may take back a classic offer held for this long.",
+    )
+    agent_timeout_ms: Period = Field(
+        default=600_000,
+        alias="agent_timeout",
+        description="A disconnected agent is forgotten after this, and its tasks are lost.",
+    )
+    unreachable_after_ms: Period = Field(
+        default=75_000,
+        alias="unreachable_after",
+        description="A disconnected agent and its tasks become unreachable after this.",
+    )
+    unreachable_per_minute: int = Field(
+        default=20, ge=1, le=10**6, description="How many agents may become so in a minute."
+    )
+    patience_ms: Duration = Field(
+        default=30_000, alias="patience", description="After this wait, room is held for a request."
+    )
+    exclude_from_shares: tuple[ResourceName, ...] = Field(
+        default=(), description="Resources that count toward no share, such as `gpus`."
+    )
+    minimum_offer: ResourceText = Field(
+        default=parse_resources("cpus:0.01;mem:32"),
+        description="A classic offer holds at least one of these, and all if quota or a hold cut "
+        "it down.",
+    )
+    scorer: ScorerName = Field(default="safe-balance", description="How agents are ranked.")
+    keep_tasks: int = Field(
+        default=100_000, ge=1, description="How many that have ended stay on view."
+    )
+    keep_jobs: int = Field(default=10_000, ge=1, description="The same, for jobs.")
+    keep_for_ms: Period = Field(
+        default=7 * DAY_MS, alias="keep_for", description="The longest that either do."
+    )
     limits: Limits = Limits()
     gate: GateSettings = GateSettings()
     lending: LendingSettings = LendingSettings()

@@ -1,4 +1,7 @@
-"""The master's config file: the core's settings, and the shell's own."""
+"""The master's config file: the core's settings, and the shell's own.
+
+The descriptions become docs/reference/config.md.
+"""
 
 import re
 from collections.abc import Mapping
@@ -32,19 +35,33 @@ def _etcd_url(text: str) -> str:
 
 
 class MetricsSettings(Model):
-    max_agents: int = Field(default=1000, ge=0)  # A larger cluster has no per-agent series.
-    token: bool = False  # Whether /metrics wants one.
+    max_agents: int = Field(
+        default=1000, ge=0, description="A larger cluster exports no per-agent series."
+    )
+    token: bool = Field(
+        default=False,
+        description="Whether `/metrics` wants a user's or an operator's token. A standby cannot "
+        "check one, and answers 503.",
+    )
 
 
 class MesosSettings(Model):
-    listen: str = ""  # Empty: no Mesos API.
-    anonymous: Annotated[str, AfterValidator(check_role)] | None = None  # For those with no token.
+    listen: str = Field(default="", description="The address of the Mesos API. Unset: it is off.")
+    anonymous: Annotated[str, AfterValidator(check_role)] | None = Field(
+        default=None, description="Admits Mesos clients with no token, into this role."
+    )
 
 
 class TlsSettings(Model):
-    cert: Path | None = None  # With any intermediate certificates after it.
-    key: Path | None = None
-    ca: Path | None = None  # Copied into connection files.
+    cert: Path | None = Field(
+        default=None,
+        description="The listeners' certificate in PEM, with any intermediate ones after it. "
+        "Unset: what `offerd init` made.",
+    )
+    key: Path | None = Field(default=None, description="Its key.")
+    ca: Path | None = Field(
+        default=None, description="Its authority, which is copied into connection files."
+    )
 
     @model_validator(mode="after")
     def _check_complete(self) -> Self:
@@ -54,15 +71,34 @@ class TlsSettings(Model):
 
 
 class EtcdSettings(Model):
-    endpoints: tuple[Annotated[str, AfterValidator(_etcd_url)], ...] = ()  # None: SQLite.
-    prefix: str = Field(default="/offerd", min_length=1)
-    lease_ms: Period = Field(default=3000, alias="lease")
-    compact_every_ms: Duration = Field(default=300_000, alias="compact_every")  # Zero: never.
-    ca: Path | None = None
-    cert: Path | None = None
-    key: Path | None = None
-    user: str = ""
-    password_file: Path | None = None
+    endpoints: tuple[Annotated[str, AfterValidator(_etcd_url)], ...] = Field(
+        default=(),
+        description="The URLs of etcd's members; `https://` turns TLS on. Unset: the state is in "
+        "SQLite.",
+    )
+    prefix: str = Field(
+        default="/offerd", min_length=1, description="Of its keys. Each cluster needs its own."
+    )
+    lease_ms: Period = Field(
+        default=3000,
+        alias="lease",
+        description="How long a silent leader keeps its place. It is rounded up to whole "
+        "seconds, and etcd grants at least 2.",
+    )
+    compact_every_ms: Duration = Field(
+        default=300_000,
+        alias="compact_every",
+        description="The leader drops older history, from all of etcd. Zero: never.",
+    )
+    ca: Path | None = Field(
+        default=None, description="The authority of etcd's certificates. Unset: gRPC's roots."
+    )
+    cert: Path | None = Field(default=None, description="A client certificate.")
+    key: Path | None = Field(default=None, description="Its key.")
+    user: str = Field(default="", description="One with `readwrite` on the prefix.")
+    password_file: Path | None = Field(
+        default=None, description="Holds that user's password. It is read at each login."
+    )
 
     @property
     def is_used(self) -> bool:
@@ -80,13 +116,39 @@ class EtcdSettings(Model):
 
 
 class MasterConfig(Settings):
-    listen: str = "127.0.0.1:7050"
-    http: str = "127.0.0.1:7080"
-    advertise: str = ""  # The host in `connection.toml`. Empty: the one that it listens on.
-    insecure: bool = False
-    shared_paths: tuple[Annotated[str, AfterValidator(_absolute)], ...] = ()
-    heartbeat_ms: Period = Field(default=5000, alias="heartbeat")
-    report_ms: Period = Field(default=5000, alias="report")
+    listen: str = Field(
+        default="127.0.0.1:7050", description="The gRPC address. Port 0 picks a free one."
+    )
+    http: str = Field(
+        default="127.0.0.1:7080",
+        description="The address of the dashboard, `/metrics` and `/healthz`.",
+    )
+    advertise: str = Field(
+        default="",
+        description="The host name in connection files. With TLS, the certificate must have it. "
+        "Unset: the listening host.",
+    )
+    insecure: bool = Field(
+        default=False,
+        description="Allows addresses beyond loopback without TLS. Nothing is encrypted, and "
+        "whoever has the token can run commands on every agent.",
+    )
+    shared_paths: tuple[Annotated[str, AfterValidator(_absolute)], ...] = Field(
+        default=(),
+        description="Directories that are the same on every host. Beneath them `offerd run` "
+        "keeps the caller's directory and environment.",
+    )
+    heartbeat_ms: Period = Field(
+        default=5000,
+        alias="heartbeat",
+        description="The period of heartbeats to and from frameworks.",
+    )
+    report_ms: Period = Field(
+        default=5000,
+        alias="report",
+        description="How often agents report their load. They get one heartbeat for every three "
+        "reports.",
+    )
     metrics: MetricsSettings = MetricsSettings()
     mesos: MesosSettings = MesosSettings()
     tls: TlsSettings = TlsSettings()

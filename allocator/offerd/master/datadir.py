@@ -13,6 +13,7 @@ from offerd.master.access.records import Kind, Principal, hash_secret
 from offerd.master.access.registry import new_token
 
 AGENT_FILE_NAME = "agent.toml"
+MASTER_ID_FILE = "master-id"  # Only a master on etcd has one.
 _BUILT_IN = {AGENT_FILE_NAME: ("agents", Kind.AGENT), FILE_NAME: ("admin", Kind.OPERATOR)}
 
 
@@ -29,7 +30,7 @@ class DataDir:
 
     def master_id(self) -> str:
         """Tells one of several masters from the others, across restarts."""
-        file = self.path / "master-id"
+        file = self.path / MASTER_ID_FILE
         if not file.exists():
             write_private(file, secrets.token_hex(4).encode())
         return file.read_text().strip()
@@ -49,7 +50,7 @@ class DataDir:
 
 
 @contextmanager
-def claim_data_dir(path: Path) -> Iterator[DataDir]:
+def claim_data_dir(path: Path, *, to_serve: bool = True) -> Iterator[DataDir]:
     try:
         path.mkdir(mode=0o700, parents=True, exist_ok=True)
         lock = (path / "lock").open("a")
@@ -59,5 +60,7 @@ def claim_data_dir(path: Path) -> Iterator[DataDir]:
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
-            raise Conflict(f"another master is using {path}") from None
+            if to_serve:
+                raise Conflict(f"another master is using {path}") from None
+            raise Conflict(f"stop the master that uses {path} first") from None
         yield DataDir(path)

@@ -11,7 +11,8 @@ from prometheus_client import disable_created_metrics
 from prometheus_client.exposition import choose_encoder
 
 from offerd.errors import Forbidden, NotFound, OfferdError, OverLimit, Unauthenticated, Unreachable
-from offerd.master.access.records import Kind, Principal
+from offerd.master.access.records import Principal
+from offerd.master.access.rules import check_not_agent
 from offerd.master.access.tls import Tls
 from offerd.master.clock import now_ms
 from offerd.master.dashboard.routes import FILES, Answer, Dashboard, Visit, serve_file
@@ -82,8 +83,7 @@ def _identify(request: web.Request) -> Principal:
     if not header.startswith("Bearer "):
         raise Unauthenticated("send the header 'Authorization: Bearer TOKEN'")
     principal = request.app[_OFFICE].shell.registry.identify(header.removeprefix("Bearer "))
-    if principal.kind is Kind.AGENT:
-        raise Forbidden("an agent's token is good for nothing here")
+    check_not_agent(principal)
     return principal
 
 

@@ -1,4 +1,4 @@
-"""Finds what a user means by an id, which may be cut short."""
+"""Finds what a user means by the name of a job, or by an id, which may be cut short."""
 
 from collections.abc import Iterable
 from contextlib import suppress
@@ -11,6 +11,7 @@ from offerd.core.state import State
 from offerd.errors import Invalid, NotFound, suggest
 
 _MOST_LISTED = 5
+_MOST_COMPARED = 1000  # With a word that may be a typo.
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,13 +26,29 @@ Subject = Job | Task | Unplaced | Framework
 Found = TypeVar("Found", bound=Subject)
 
 
-def find(state: State, text: str) -> Subject:
+def find(state: State, text: str, caller: str = "") -> Subject:
+    """With a `caller`, NAME is that principal's latest job of that name, and NAME.N its task."""
+    if job := _latest_named(state, text, caller):
+        return job
+    name, _, index = text.rpartition(".")
+    if _is_index(index) and (job := _latest_named(state, name, caller)):
+        return task_of(state, job, int(index))
+    if subject := _find_by_id(state, text):
+        return subject
+    frameworks = [each.info.name for each in state.frameworks.values()]
+    hint = _hint(state, text, [*list(state.jobs)[-_MOST_COMPARED:], *frameworks[-_MOST_COMPARED:]])
+    ids = "no job, task or framework has an id that starts with"
+    if caller:
+        raise NotFound(f"you have no job named {text!r}, and {ids} that{hint}")
+    raise NotFound(f"{ids} {text!r}{hint}")
+
+
+def _find_by_id(state: State, text: str) -> Subject | None:
     text = text.strip()
     if not text:
         raise Invalid("the id is empty")
     prefix, _, index = text.partition(".")
-    is_index = prefix and index.isdecimal() and len(index) < 20
-    if is_index and (jobs := _starting(state.jobs, prefix)):
+    if prefix and _is_index(index) and (jobs := _starting(state.jobs, prefix)):
         return task_of(state, _only(text, [state.jobs[key] for key in jobs]), int(index))
     if exact := state.jobs.get(text) or state.tasks.get(text) or state.frameworks.get(text):
         return exact
@@ -44,35 +61,23 @@ def find(state: State, text: str) -> Subject:
         *(launches[key] for key in _starting(launches, text)),
         *(state.frameworks[key] for key in _starting(state.frameworks, text)),
     ]
-    if not candidates:
-        names = [each.info.name for each in state.frameworks.values()]
-        hint = suggest(text, [*list(state.jobs)[-1000:], *names[-1000:], *_job_names(state, text)])
-        raise NotFound(f"no job, task or framework has an id that starts with {text!r}{hint}")
-    return _only(text, candidates)
+    return _only(text, candidates) if candidates else None
 
 
-def find_work(state: State, text: str) -> Job | Task | Unplaced:
-    subject = find(state, text)
+def find_work(state: State, text: str, caller: str = "") -> Job | Task | Unplaced:
+    subject = find(state, text, caller)
     if isinstance(subject, Framework):
         raise Invalid(f"{text!r} is a framework; name one of its tasks (`offerd ps {text}`)")
     return subject
 
 
-def find_job(
-    state: State, text: str, principal: str, user: str = "", shortest_prefix: int = 0
-) -> Job:
-    """As `find`, but a name means the caller's latest job of that name."""
-    own = (job for job in state.jobs.values() if job.principal == principal)
-    own = (job for job in own if not user or job.user == user)
-    if text not in state.jobs and (named := [job for job in own if job.name == text]):
-        return max(named, key=lambda job: job.serial)
-    subject = None
-    if text in state.jobs or not 0 < len(text.strip()) < shortest_prefix:
+def find_job(state: State, text: str, caller: str, user: str = "", shortest_prefix: int = 0) -> Job:
+    subject: Subject | None = _latest_named(state, text, caller, user) or state.jobs.get(text)
+    if subject is None and not 0 < len(text.strip()) < shortest_prefix:
         with suppress(NotFound):
-            subject = find(state, text)
+            subject = _find_by_id(state, text)
     if subject is None:
-        hint = suggest(text, _job_names(state, text))
-        raise NotFound(f"no job has the name or the id {text!r}{hint}")
+        raise NotFound(f"no job has the name or the id {text!r}{_hint(state, text)}")
     if not isinstance(subject, Job):
         raise Invalid(f"{text!r} is not a job")
     return subject
@@ -114,8 +119,25 @@ def owner_of(subject: Subject) -> str:
     return subject.info.principal if isinstance(subject, Framework) else subject.principal
 
 
-def _job_names(state: State, other_than: str) -> list[str]:
-    return sorted({job.name for job in list(state.jobs.values())[-1000:]} - {other_than})
+def _latest_named(state: State, name: str, caller: str, user: str = "") -> Job | None:
+    """A job's whole id is never taken for a name."""
+    if not caller or name in state.jobs:
+        return None
+    named = (job for job in state.jobs.values() if job.name == name and job.principal == caller)
+    own = (job for job in named if not user or job.user == user)
+    return max(own, key=lambda job: job.serial, default=None)
+
+
+def _hint(state: State, text: str, more_known: Iterable[str] = ()) -> str:
+    if namesakes := [job for job in state.jobs.values() if job.name == text]:
+        latest = max(namesakes, key=lambda job: job.serial)
+        return f"; {latest.user}'s job of that name is {latest.id}"
+    names = {job.name for job in list(state.jobs.values())[-_MOST_COMPARED:]}
+    return suggest(text, [*more_known, *sorted(names)])
+
+
+def _is_index(text: str) -> bool:
+    return text.isdecimal() and len(text) < 20
 
 
 def _starting(keys: Iterable[str], prefix: str) -> list[str]:

@@ -102,7 +102,8 @@ def _frameworks(state: State) -> Iterator[Metric]:
     )
     yield gauge(
         "longest_wait_seconds",
-        "The longest that one of a connected framework's firm requests has gone without an offer.",
+        "The longest that one of a connected framework's firm requests has gone without an offer "
+        "from this leader.",
         lambda seat: _longest_wait_ms(state, seat) / 1000,
         join=max,
     )
@@ -184,7 +185,7 @@ def _activity(state: State) -> Iterator[Metric]:
     reports = Counter(_load_state(agent) for agent in state.agents if agent.connected)
     yield _gauge(
         "connected_agents",
-        "Connected agents, by the state of their load statistics.",
+        "Connected agents, by the state of their load statistics. Unknown: never reported.",
         ["load_state"],
         (([each], reports[each]) for each in ("fresh", "stale", "unknown")),
     )
@@ -217,10 +218,14 @@ def _lending(state: State) -> Iterator[Metric]:
         ("watched", "Time that agents held loans, and had statistics.", lender.watched_seconds),
         (
             "predicted_overload",
-            "Of that, the time foreseen above the threshold.",
+            "Of the time watched, how much was foreseen to be above the threshold.",
             lender.predicted_seconds,
         ),
-        ("observed_overload", "Of that, the time really above it.", lender.overloaded_seconds),
+        (
+            "observed_overload",
+            "Of the time watched, how much really was above the threshold.",
+            lender.overloaded_seconds,
+        ),
     ):
         counts = ((each, seconds[each]) for each in GATED)
         yield _counter(f"lending_{name}_seconds", description, "resource", counts)

@@ -8,13 +8,12 @@ from dataclasses import replace
 from pathlib import Path
 
 from offerd.connection import Connection
-from offerd.daemon import tune_garbage_collector
+from offerd.daemon import collect_rarely, tune_garbage_collector
 from offerd.errors import Invalid, OfferdError, Unreachable
-from offerd.master.access.tls import load_tls
+from offerd.master.access.tls import LOOPBACK, Tls, load_tls
 from offerd.master.addresses import advertised, bound_address, check_advertised, listen_on
 from offerd.master.config import MasterConfig
 from offerd.master.datadir import DataDir, claim_data_dir
-from offerd.master.garbage import collect_rarely
 from offerd.master.http import serve_http
 from offerd.master.office import Office
 from offerd.master.services.listener import serve_grpc
@@ -56,12 +55,12 @@ async def _start(stack: AsyncExitStack, config: MasterConfig, data_dir: Path) ->
     elif config.mesos.anonymous:
         raise Invalid("--mesos-anonymous needs --mesos-listen")
     home = stack.enter_context(claim_data_dir(data_dir))
-    if config.etcd.endpoints:
+    if config.etcd.is_used:
         await location.check_moved(home, config.etcd)
     else:
         location.check_not_on_etcd(data_dir)
     pin = Pin(data_dir, config.etcd)
-    address, master_id = bound_address(probe), home.master_id() if config.etcd.endpoints else ""
+    address, master_id = bound_address(probe), home.master_id() if config.etcd.is_used else ""
     public = str(advertised(address, config.advertise, tls))
     member = Member(master_id, public, home.principals(master_id), mesos_address)
     office = Office(config, await _open_store(stack, config, data_dir, member), member, pin.check)
@@ -81,20 +80,32 @@ async def _start(stack: AsyncExitStack, config: MasterConfig, data_dir: Path) ->
         await pin.check(office.store)  # A new cluster has its id only now.
 
     url = f"http{'s' if tls else ''}://{advertised(bound_address(http), config.advertise, tls)}"
-    masters = (public, *home.listed_masters) if config.etcd.endpoints else (public,)
+    masters = (public, *home.listed_masters) if config.etcd.is_used else (public,)
     cluster = Connection(masters, "", url, tls is not None, tls.ca if tls else "", mesos_address)
     connection = home.publish(_with_members(cluster, office.store))
-    if config.etcd.endpoints:
+    if config.etcd.is_used:
         stack.callback(background.create_task(_list_members(home, connection, office.store)).cancel)
     facts = {"listen": str(address), "http": url, "version": VERSION, "gate": config.gate.mode}
     log.info("master serving", extra=facts)
+    if (leader := office.store.leader) and leader != member:
+        log.info("standing by", extra={"leader": leader.address})
+    if tls and "listen" not in config.model_fields_set:
+        _warn_of_loopback(tls, address.port)
     return connection
+
+
+def _warn_of_loopback(tls: Tls, port: int) -> None:
+    if hosts := ", ".join(host for host in tls.hosts if host not in LOOPBACK):
+        log.warning(
+            f"the certificate is for {hosts}, but only this host can connect; "
+            f"pass --listen 0.0.0.0:{port}"
+        )
 
 
 async def _open_store(
     stack: AsyncExitStack, config: MasterConfig, data_dir: Path, member: Member
 ) -> Store:
-    if not config.etcd.endpoints:
+    if not config.etcd.is_used:
         return stack.enter_context(open_sqlite(data_dir, member))
     from offerd.master.stores.etcd import open_etcd  # A lone master is spared its imports.
 

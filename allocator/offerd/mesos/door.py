@@ -8,6 +8,7 @@ from aiohttp import web
 
 from offerd.errors import Forbidden, Unauthenticated
 from offerd.master.access.records import Kind, Principal
+from offerd.master.access.rules import check_not_agent
 from offerd.master.access.tls import Tls
 from offerd.master.office import Office
 
@@ -31,8 +32,7 @@ class Door:
             raise Forbidden("web pages may not call this API, and the request has an Origin")
         if header := request.headers.get("Authorization"):
             principal = self._office.shell.registry.identify(_token(header))
-            if principal.kind is Kind.AGENT:
-                raise Forbidden("an agent's token is good for nothing here")
+            check_not_agent(principal)
             return principal
         if not (role := self._office.config.mesos.anonymous):
             raise Unauthenticated(_NO_TOKEN)

@@ -8,12 +8,11 @@ from uuid import uuid4
 
 from aiohttp import web
 
-from offerd.core import events
 from offerd.errors import Invalid, OfferdError, Superseded
 from offerd.master.access.records import Principal
 from offerd.master.access.rules import check_owner
 from offerd.master.clock import now_ms
-from offerd.master.services.framework import FRAMEWORK_ID_DIGITS
+from offerd.master.services.framework import FRAMEWORK_ID_DIGITS, part
 from offerd.master.shell import Shell
 from offerd.master.streams import Stream
 from offerd.mesos import messages
@@ -90,8 +89,7 @@ async def subscribe(wire: Wire, shell: Shell, caller: Principal, call: messages.
         await _serve(wire, shell, subscriber, stream)
     finally:
         if shell.mesos.peers.detach(framework_id, stream):
-            shell.apply(events.FrameworkDisconnected(framework_id))
-            log.info("framework disconnected", extra=facts)
+            part(shell, framework_id, facts)
 
 
 async def _serve(

@@ -56,7 +56,7 @@ class Registry:
 
     def named(self, name: str) -> Principal:
         if name not in self.principals:
-            raise NotFound(f"nobody is named {name!r}{suggest(name, self.principals)}")
+            raise NotFound(f"no user is named {name!r}{suggest(name, self.principals)}")
         return self.principals[name]
 
     def unix_user_of(self, name: str) -> str:
@@ -136,4 +136,4 @@ def _check(principal: Principal) -> None:
     if principal.unix_user and not _UNIX_USER.fullmatch(principal.unix_user):
         raise Invalid(f"{principal.unix_user[:200]!r} is not the name of a Unix user")
     if principal.unix_user in ("root", "0"):
-        raise Invalid("nobody can be mapped to root; only an agent's --task-user root allows that")
+        raise Invalid("no user's tasks may run as root; only an agent's --task-user root allows it")

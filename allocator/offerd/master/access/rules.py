@@ -26,11 +26,22 @@ _ALLOWED = {
 
 def check_method(principal: Principal, method: str) -> None:
     allowed = _ALLOWED.get(method, {Kind.OPERATOR})
-    if principal.kind not in allowed:
-        kinds = " and ".join(f"{kind}s" for kind in sorted(allowed))
+    if principal.kind in allowed:
+        return
+    check_not_agent(principal)
+    if Kind.AGENT in allowed:
         raise Forbidden(
-            f"{method.rpartition('/')[2]} is for {kinds}, and this is the token of "
-            f"{principal.kind} {principal.id}"
+            f"this is the token of the user {principal.id}; an agent needs the master's "
+            "agent.toml, or a file from `offerd users add --agent`"
+        )
+    raise Forbidden(f"this is for operators, and the token is that of the user {principal.id}")
+
+
+def check_not_agent(principal: Principal) -> None:
+    if principal.kind is Kind.AGENT:
+        raise Forbidden(
+            "this is an agent's token, which is good only for `offerd agent`; use the master's "
+            "connection.toml, or a user's file"
         )
 
 

@@ -17,7 +17,6 @@ from offerd.master.addresses import Address
 from offerd.master.datadir import claim_data_dir
 
 CA_KEY_FILE = "ca.key"
-_LOOPBACK = ("localhost", "127.0.0.1")
 _WILDCARDS = ("0.0.0.0", "::")
 
 
@@ -36,7 +35,7 @@ def initialize(
             f"{directory} has certificates already. --renew replaces the server's and adds hosts; "
             "to start again with a new authority, delete that directory"
         )
-    with claim_data_dir(data_dir) as home:
+    with claim_data_dir(data_dir, to_serve=False) as home:
         authority = make_authority()
         directory.mkdir(mode=0o700, exist_ok=True)
         write_private(directory / CA_KEY_FILE, authority.key_pem)
@@ -64,7 +63,7 @@ def renew(data_dir: Path, more_hosts: Sequence[str]) -> Issued:
     ):
         raise Invalid(f"{key_file} is not the key that `offerd init` made for {tls.CA_FILE}")
     known = tls.hosts_of(cert_file) if cert_file.exists() else []
-    hosts = [*(host for host in known if host not in _LOOPBACK), *_checked(more_hosts)]
+    hosts = [*(host for host in known if host not in tls.LOOPBACK), *_checked(more_hosts)]
     return _issue(directory, Pair(certificate, key), hosts)
 
 
@@ -76,7 +75,7 @@ def _checked(hosts: Sequence[str]) -> list[str]:
 
 
 def _issue(directory: Path, authority: Pair, hosts: Sequence[str]) -> Issued:
-    hosts = list(dict.fromkeys([*hosts, *_LOOPBACK]))
+    hosts = list(dict.fromkeys([*hosts, *tls.LOOPBACK]))
     server = make_server(authority, hosts)
     write_private(directory / tls.KEY_FILE, server.key_pem)
     write_private(directory / tls.CERT_FILE, server.certificate_pem)

@@ -15,6 +15,7 @@ from offerd.master.config import TlsSettings
 
 DIRECTORY = "tls"  # Where `offerd init` puts these three, in the data directory.
 CERT_FILE, KEY_FILE, CA_FILE = "server.pem", "server.key", "ca.pem"
+LOOPBACK = ("localhost", "127.0.0.1")  # Every certificate that `offerd init` makes has these.
 
 
 @dataclass(frozen=True, slots=True)

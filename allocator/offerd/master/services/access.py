@@ -125,7 +125,6 @@ def _describe(principal: Principal) -> api.Principal:
 
 
 def _rights(principal: Principal) -> str:
-    if principal.kind is Kind.AGENT:
-        return principal.kind
     roles = f" in {', '.join(principal.roles)}" if principal.roles else ""
-    return f"{principal.kind}{roles}, runs as {principal.unix_user or 'nobody'}"
+    unix_user = f", runs as {principal.unix_user}" if principal.unix_user else ""
+    return f"{principal.kind}{roles}{unix_user}"

@@ -19,7 +19,6 @@ from offerd.master.lookup import (
     owner_of,
 )
 from offerd.master.services.guard import Call, rpc
-from offerd.master.services.naming import as_id
 from offerd.master.services.paging import pages
 from offerd.master.views import work
 from offerd.v1 import operator_pb2 as api
@@ -32,7 +31,7 @@ class FollowingCalls:
     @rpc
     async def Watch(self, request: api.WatchRequest, call: Call) -> None:
         shell = call.shell
-        subject = find_work(shell.state, as_id(call, request.id))
+        subject = find_work(shell.state, request.id, call.principal.id)
         full_id = id_of(subject)
         with shell.watching(_record_id(subject)) as changed:
             sent = None
@@ -48,7 +47,7 @@ class FollowingCalls:
 
     @rpc
     async def ReadLogs(self, request: api.ReadLogsRequest, call: Call) -> None:
-        subject = find_work(call.shell.state, as_id(call, request.id))
+        subject = find_work(call.shell.state, request.id, call.principal.id)
         check_owner(call.principal, owner_of(subject), id_of(subject))
         try:
             await call.shell.relay.relay(subject, request.follow, call.context.write)
@@ -58,7 +57,7 @@ class FollowingCalls:
     @rpc
     async def Fetch(self, request: api.FetchRequest, call: Call) -> None:
         state = call.shell.state
-        subject = find_work(state, as_id(call, request.id))
+        subject = find_work(state, request.id, call.principal.id)
         check_owner(call.principal, owner_of(subject), id_of(subject))
         if isinstance(subject, Unplaced):
             raise Invalid(f"task {id_of(subject)} has not started")
@@ -76,7 +75,7 @@ class FollowingCalls:
     async def ListTasks(self, request: api.ListTasksRequest, call: Call) -> None:
         state = call.shell.state
         total, tasks = work.list_tasks(
-            state, find(state, as_id(call, request.id)) if request.id else None
+            state, find(state, request.id, call.principal.id) if request.id else None
         )
         limit = min(request.limit or total, total)
         if limit > MAX_LISTED:

@@ -2,6 +2,7 @@
 
 import logging
 import math
+from collections.abc import Mapping
 from functools import partial
 
 from offerd import wire
@@ -56,8 +57,7 @@ class FrameworkService(Service, framework_pb2_grpc.FrameworkServiceServicer):
             await stream.run(call.context, partial(self._receive, call, info.id))
         finally:
             if shell.frameworks.detach(info.id, stream):
-                shell.apply(events.FrameworkDisconnected(info.id))
-                log.info("framework disconnected", extra=facts)
+                part(shell, info.id, facts)
 
     def _receive(
         self, stream: Call, framework_id: str, message: framework_pb2.SubscribeRequest
@@ -68,6 +68,13 @@ class FrameworkService(Service, framework_pb2_grpc.FrameworkServiceServicer):
     def _charge(self, stream: Call, message: framework_pb2.SubscribeRequest) -> None:
         if message.calls:  # A heartbeat is free, so a quiet framework outlasts a noisy sibling.
             self._rate.charge(stream.principal.id, len(message.calls), now_ms())
+
+
+def part(shell: Shell, framework_id: str, facts: Mapping[str, str]) -> None:
+    """Its stream has ended."""
+    how = "disconnected" if framework_id in shell.state.frameworks else "torn down"
+    shell.apply(events.FrameworkDisconnected(framework_id))
+    log.info(f"framework {how}", extra=facts)
 
 
 def _apply(shell: Shell, framework_id: str, message: framework_pb2.SubscribeRequest) -> None:

@@ -16,7 +16,7 @@ from offerd.master.services.agent import AgentService
 from offerd.master.services.framework import FrameworkService
 from offerd.master.services.guard import Context, Doorman
 from offerd.master.services.operator import OperatorService
-from offerd.rpc import LEAST_PING_INTERVAL_MS, MAX_MESSAGE_BYTES
+from offerd.rpc import FIXED_WINDOW, LEAST_PING_INTERVAL_MS, MAX_MESSAGE_BYTES
 from offerd.v1 import access_pb2_grpc, agent_pb2_grpc, framework_pb2_grpc, operator_pb2_grpc
 
 SERVICES = tuple(
@@ -26,7 +26,7 @@ _PING_AFTER_MS, _PING_TIMEOUT_MS = 60_000, 20_000
 _OPTIONS = (
     ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
     ("grpc.so_reuseport", 0),  # Or two masters could share a port, unnoticed.
-    ("grpc.http2.bdp_probe", 0),  # Its pings cost more than the small messages that they tune for.
+    *FIXED_WINDOW,
     ("grpc.http2.min_ping_interval_without_data_ms", LEAST_PING_INTERVAL_MS),
     # The operator's streams have no heartbeats, so only a ping finds a client that has vanished.
     # It follows silence alone, so agents, which keep reporting, get none.

@@ -9,7 +9,6 @@ from offerd.master.lookup import find
 from offerd.master.services.following import FollowingCalls
 from offerd.master.services.guard import Call, Service, rpc
 from offerd.master.services.hosts import HostCalls
-from offerd.master.services.naming import as_id
 from offerd.master.services.paging import pages
 from offerd.master.services.submission import SubmissionCalls
 from offerd.master.views import explanation, parties, relations, roles, snapshot
@@ -56,7 +55,7 @@ class OperatorService(
         await call.shell.catch_up()
         state = call.shell.state
         if request.id:
-            return explanation.explain_subject(state, find(state, as_id(call, request.id)))
+            return explanation.explain_subject(state, find(state, request.id, call.principal.id))
         request.role = request.role or permitted_role(call.principal, "")
         request.user = user_name(call.principal, request.user)
         return explanation.explain_hypothetical(state, request)
@@ -72,7 +71,7 @@ class OperatorService(
         shell = call.shell
         role = roles.changed_settings(shell.state, request)
         shell.apply(events.RoleSet(role))
-        call.audit("set_role", role.name, role.model_dump_json(exclude_defaults=True))
+        call.audit("set_role", role.name, roles.summarize(role))
         return api.SetRoleResponse(
             role=roles.describe_roles(shell.state, [role.name])[0],
             warnings=roles.warnings(shell.state, role),

@@ -26,7 +26,6 @@ from offerd.master.lookup import (
     owner_of,
 )
 from offerd.master.services.guard import Call, rpc
-from offerd.master.services.naming import as_id
 from offerd.master.views import explanation
 from offerd.v1 import operator_pb2 as api
 
@@ -81,7 +80,7 @@ class SubmissionCalls:
     @rpc
     async def Rerun(self, request: api.RerunRequest, call: Call) -> api.RerunResponse:
         state = call.shell.state
-        subject = find_work(state, as_id(call, request.id))
+        subject = find_work(state, request.id, call.principal.id)
         check_owner(call.principal, owner_of(subject), id_of(subject))
         if isinstance(subject, Unplaced):
             raise Invalid(f"task {id_of(subject)} has never run; rerun job {subject.job.id}")
@@ -98,7 +97,7 @@ class SubmissionCalls:
 
     @rpc
     async def Kill(self, request: api.KillRequest, call: Call) -> api.KillResponse:
-        subject = find(call.shell.state, as_id(call, request.id))
+        subject = find(call.shell.state, request.id, call.principal.id)
         check_owner(call.principal, owner := owner_of(subject), id_of(subject))
         stopped = _kill(call, subject)
         if owner != call.principal.id:

@@ -8,13 +8,12 @@ from offerd.connection import write_private
 from offerd.errors import Invalid, Unreachable
 from offerd.master.access.records import Principal
 from offerd.master.config import EtcdSettings
-from offerd.master.datadir import DataDir
+from offerd.master.datadir import MASTER_ID_FILE, DataDir
 from offerd.master.stores import codec, sqlite
 from offerd.master.stores.base import Store
 
 log = logging.getLogger(__name__)
 
-MASTER_ID_FILE = "master-id"  # Only a master on etcd has one.
 _RETRY_SECONDS = 0.5
 
 

@@ -20,7 +20,7 @@ class Pin:
     def __init__(self, data_dir: Path, etcd: EtcdSettings) -> None:
         self._file = data_dir / FILE_NAME
         self._id = self._file.read_text(errors="replace").strip() if self._file.exists() else ""
-        if etcd.endpoints:
+        if etcd.is_used:
             self._where = f"etcd's prefix {etcd.prefix}"
             self._cure = "Correct the endpoints or the prefix"
             return

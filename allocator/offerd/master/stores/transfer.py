@@ -6,7 +6,7 @@ from pathlib import Path
 from offerd.connection import write_private
 from offerd.errors import Conflict, Invalid, NotFound
 from offerd.master.config import MasterConfig
-from offerd.master.datadir import claim_data_dir
+from offerd.master.datadir import MASTER_ID_FILE, claim_data_dir
 from offerd.master.stores import backup, location, pin
 from offerd.master.stores.etcd import open_etcd
 from offerd.master.stores.sqlite import open_sqlite
@@ -35,9 +35,9 @@ async def import_file(
         raise Invalid(f"cannot read {file}: {error.strerror}") from None
     where = _name(config, data_dir)
     if data_dir:
-        with claim_data_dir(data_dir), open_sqlite(data_dir) as local:
+        with claim_data_dir(data_dir, to_serve=False), open_sqlite(data_dir) as local:
             await backup.restore(local, values, where, overwrite)
-            (data_dir / location.MASTER_ID_FILE).unlink(missing_ok=True)
+            (data_dir / MASTER_ID_FILE).unlink(missing_ok=True)
             (data_dir / pin.FILE_NAME).unlink(missing_ok=True)  # The master adopts what is there.
     else:
         async with open_etcd(config.etcd) as store:

@@ -4,9 +4,10 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from offerd.core.durations import format_duration
 from offerd.core.names import check_role, lineage
 from offerd.core.resources import MILLI, Quantities, describe, format_amounts, to_milli
-from offerd.core.settings import ChildDefaults, RoleSettings
+from offerd.core.settings import HOST_RESOURCES, ChildDefaults, RoleSettings
 from offerd.core.sorter import OWN_CLIENTS
 from offerd.core.state import State
 from offerd.errors import Invalid, suggest
@@ -120,6 +121,21 @@ def _as_text(given: Mapping[str, float]) -> str:
     return format_amounts({name: to_milli(name, given[name]) for name in sorted(given)})
 
 
+def summarize(role: RoleSettings) -> str:
+    """All that is set, for the audit log, as in "weight 2, children.time_limit 2d"."""
+    own = role.model_dump(exclude_defaults=True, exclude={"name"})
+    inherited = {f"children.{key}": value for key, value in own.pop("children", {}).items()}
+    return ", ".join(f"{key} {_spell(key, value)}" for key, value in (own | inherited).items())
+
+
+def _spell(key: str, value: str | bool | float) -> str:
+    if isinstance(value, bool):
+        return "on" if value else "off"
+    if isinstance(value, str):
+        return value
+    return format_duration(round(value * 1000)) if key.endswith("time_limit") else f"{value:g}"
+
+
 def warnings(state: State, role: RoleSettings) -> list[str]:
     """A cluster may yet grow, so none of these refuses a change."""
     table, found = state.agents, _possible_typos(state, role.name)
@@ -128,7 +144,8 @@ def warnings(state: State, role: RoleSettings) -> list[str]:
     for name in sorted({*role.guarantee, *role.limit, *role.children.limit}):
         promised = state.quota.roles.promised[""].get(name, 0)
         if not has[name]:
-            found.append(f"no agent or pool has any {name}{suggest(name, +has)}")
+            hint = "" if name in HOST_RESOURCES else suggest(name, +has)
+            found.append(f"no agent or pool has any {name}{hint}")
         elif name in role.guarantee and promised > has[name]:
             found.append(
                 f"guarantees add up to {describe(name, promised)}, and the cluster has "

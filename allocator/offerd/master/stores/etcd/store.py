@@ -18,6 +18,8 @@ from offerd.together import running
 log = logging.getLogger(__name__)
 
 _COMPACT_SECONDS = 10.0
+# A job's record is written again as its tasks start and end, so minutes of history can fill etcd.
+COMPACT_AFTER_BYTES = 128 * 2**20
 
 
 class EtcdStore:
@@ -27,6 +29,8 @@ class EtcdStore:
         self.news = self.election.news
         self._records = Records(etcd)
         self._writer: Writer | None = None
+        self._written_bytes = 0  # Since the last compaction.
+        self._has_written_much = asyncio.Event()
 
     @property
     def members(self) -> Sequence[Member]:
@@ -60,12 +64,21 @@ class EtcdStore:
             raise Unreachable("this master does not lead")
         await writer.commit(changes)
         self._writer = writer
+        self._written_bytes += sum(len(key) + len(value or b"") for key, value in changes.items())
+        if self._written_bytes > COMPACT_AFTER_BYTES:
+            self._has_written_much.set()
 
     async def keep_compacting(self, period_seconds: float) -> None:
-        """etcd keeps every old value until it is told otherwise. One period's worth stays."""
+        """etcd keeps every old value until it is told otherwise. One period's worth stays.
+
+        A period ends early once much has been written in it.
+        """
         earlier = 0
         while period_seconds:
-            await asyncio.sleep(period_seconds)
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._has_written_much.wait(), period_seconds)
+            self._has_written_much.clear()
+            self._written_bytes = 0
             try:
                 self.check_lead()
             except Unreachable:

@@ -1,0 +1,18 @@
+"""etcd keeps every old value until it is told otherwise."""
+
+import asyncio
+
+from offerd.master.config import EtcdSettings
+from offerd.master.stores.etcd import open_etcd, store
+from tests.master.offices import MEMBER
+
+
+async def test_churn_of_twice_the_quota_within_one_period_does_not_fill_etcd(etcd, monkeypatch):
+    monkeypatch.setattr(store, "COMPACT_AFTER_BYTES", store.COMPACT_AFTER_BYTES // 100)
+    settings = EtcdSettings(endpoints=etcd.endpoints, lease=60, compact_every="1d")
+    async with open_etcd(settings, MEMBER) as leader:
+        await leader.lead()
+        for number in range(200):
+            await leader.commit({"job": (record := bytes([number]) * 215_000)})
+            await asyncio.sleep(0.01)  # etcd frees pages only as it commits its own batches.
+        assert await leader.load() == {"job": record}

@@ -1,0 +1,1 @@
+"""Programs for those who work on offerd. They are not installed with it."""

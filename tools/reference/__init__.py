@@ -1,0 +1,14 @@
+"""The pages of docs/reference, made from the code. `python -m tools.reference` writes them."""
+
+from pathlib import Path
+
+from tools.reference import cli, config, metrics
+
+DIRECTORY = Path(__file__).parents[2] / "docs" / "reference"
+COMMAND = "python -m tools.reference"
+PAGES = {"cli.md": cli.blocks, "config.md": config.blocks, "metrics.md": metrics.blocks}
+
+
+def render(name: str) -> str:
+    notice = f"<!-- Made from the code by `{COMMAND}`. Change the code, not this page. -->"
+    return "\n\n".join([notice, *PAGES[name]()]) + "\n"
