@@ -2,10 +2,21 @@ import json
 import os
 import signal
 import subprocess
+import time
+from collections import Counter
+from types import SimpleNamespace
 
 import psutil
 import pytest
+from rich.console import Console
 
+from offerd.core.status import TaskState
+from offerd.demo.burners import burning
+from offerd.demo.lending_picture import sketch_lending
+from offerd.demo.lending_stage import LendingScene
+from offerd.demo.sharing_picture import sketch_sharing
+from offerd.demo.sharing_stage import AgentScene, SharingScene
+from offerd_agent.load.source import ProcessLoad
 from tests.live import OFFERD, wait_until
 
 
@@ -45,10 +56,11 @@ def test_the_demo_sees_what_it_claims(start_demo, tmp_path):
     assert (demo.returncode, errors) == (0, "")
     summary = json.loads(output)
     assert summary["ok"]
-    assert summary["shares"] == pytest.approx({"trainer": 2 / 3, "indexer": 1 / 3}, abs=0.05)
-    assert "risk" in summary["gate_reason"]
-    started = summary["started_under_load"]
-    assert started.pop(summary["loaded_agent"]) == 0
+    sharing = summary["sharing"]
+    assert sharing["shares"] == pytest.approx({"trainer": 2 / 3, "indexer": 1 / 3}, abs=0.05)
+    assert "risk" in sharing["gate_reason"]
+    started = sharing["started_under_load"]
+    assert started.pop(sharing["loaded_agent"]) == 0
     assert min(started.values()) > 0
     lending = summary["lending"]
     assert lending["firm_state"] == "finished"
@@ -60,7 +72,7 @@ def test_the_demo_sees_what_it_claims(start_demo, tmp_path):
 def test_ctrl_c_leaves_nothing_behind(start_demo, tmp_path):
     demo = start_demo()
     transcript = ""
-    while "GATED" not in transcript:
+    while "Seen:" not in transcript:
         line = demo.stdout.readline()
         assert line, demo.stderr.read()
         transcript += line
@@ -75,3 +87,40 @@ def test_ctrl_c_leaves_nothing_behind(start_demo, tmp_path):
     assert (demo.returncode, errors) == (130, "")
     wait_until(lambda: not any(map(is_alive, children)), "the demo's processes to end")
     assert not list(tmp_path.iterdir())
+
+
+def test_the_load_is_no_more_than_was_asked_for_and_ends_with_its_block():
+    load, others, began = ProcessLoad(), set(psutil.Process().children()), time.monotonic()
+    with burning(0.5, load):
+        burners = set(psutil.Process().children()) - others
+        wait_until(lambda: load.read().cpu_seconds > 0.6)
+        assert time.monotonic() - began > 1
+    assert burners
+    assert not any(map(is_alive, burners))
+
+
+def drawn(sketch):
+    with (console := Console(width=80, color_system=None)).capture() as capture:
+        console.print(sketch.picture)
+    return " ".join(capture.get().split())
+
+
+def test_a_gated_agent_stands_out_on_a_terminal_and_off_it():
+    trainer = SimpleNamespace(weight=2, dominant_share=0.5, running=9, pending=15)
+    agents = [
+        AgentScene("ash", Counter(trainer=6), 6, None, ""),
+        AgentScene("birch", Counter(trainer=3), 3, 0.9, "too risky"),
+    ]
+    sketch = sketch_sharing(SharingScene({"trainer": trainer}, {a.name: a for a in agents}))
+    assert sketch.line == "trainer  50%  indexer   0%  |  ash 6/6  birch 3/6 GATED"
+    assert "? welcome birch ■ ■ ■ · · ·" in drawn(sketch)
+    assert drawn(sketch).endswith("90% turned away")
+
+
+def test_lent_memory_is_drawn_beside_the_owners():
+    firm, loan = (
+        SimpleNamespace(state=TaskState.RUNNING, used={"mem": mib}, earlier=[]) for mib in (64, 20)
+    )
+    sketch = sketch_lending(LendingScene(firm, [loan, loan]))
+    assert sketch.line.startswith("firm  64 MiB  revocable  40 MiB  |  2 running")
+    assert f"firm 112 {'━' * 12}{'─' * 13} 64 1 revocable 52" in drawn(sketch)

@@ -24,7 +24,7 @@ class Audience(Generic[_Scene]):
         deadline = time.monotonic() + _PATIENCE_SECONDS
         while not is_seen(scene := await self._next_scene()):
             if time.monotonic() > deadline:
-                raise OfferdError(f"the demo did not see {what} within {_PATIENCE_SECONDS} s")
+                raise OfferdError(f"the demo did not see {what} within {_PATIENCE_SECONDS}s")
         return scene
 
     async def watch(self, seconds: float) -> list[_Scene]:

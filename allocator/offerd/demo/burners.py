@@ -1,36 +1,34 @@
 """Real load that no framework asked for."""
 
-import asyncio
 import os
 import subprocess
 import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 
 from offerd_agent.load.source import ProcessLoad
 
-_MOST_BURNERS = 16
-_CHECK_SECONDS = 1
+_PROCESSES = 8  # Each needs so little that it gets it on a busy machine too.
 # It also ends if the demo is killed outright.
-_SPIN = "import os, sys\nwhile os.getppid() == int(sys.argv[1]): sum(range(100_000))"
+_BURN = """
+import os, sys, time
+parent, cores, began = int(sys.argv[1]), float(sys.argv[2]), time.monotonic()
+while os.getppid() == parent:
+    if time.process_time() > cores * (time.monotonic() - began):
+        time.sleep(0.05)
+"""
 
 
-class Burners:
-    def __init__(self) -> None:
-        self.load = ProcessLoad()
-
-    async def burn_one_core(self) -> None:
-        """Until cancelled. On a busy machine it takes several processes to get that much."""
-        command = [sys.executable, "-I", "-S", "-c", _SPIN, str(os.getpid())]
-        processes: list[subprocess.Popen[bytes]] = []
-        cores = 0.0
-        try:
-            while True:
-                if cores < 0.9 and len(processes) < _MOST_BURNERS:
-                    processes.append(subprocess.Popen(command, start_new_session=True))
-                    self.load.watch(processes[-1].pid)
-                before = self.load.read().cpu_seconds
-                await asyncio.sleep(_CHECK_SECONDS)
-                cores = (self.load.read().cpu_seconds - before) / _CHECK_SECONDS
-        finally:
-            for process in processes:
-                process.kill()
-                process.wait()
+@contextmanager
+def burning(cores: float, load: ProcessLoad) -> Iterator[None]:
+    """Keep up to one core busy, with processes that `load` counts."""
+    arguments = str(os.getpid()), str(cores / _PROCESSES)
+    with ExitStack() as cleanup:
+        for _ in range(_PROCESSES):
+            process = subprocess.Popen(
+                [sys.executable, "-I", "-S", "-c", _BURN, *arguments], start_new_session=True
+            )
+            cleanup.enter_context(process)
+            cleanup.callback(process.kill)
+            load.watch(process.pid)
+        yield

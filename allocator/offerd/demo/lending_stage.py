@@ -40,6 +40,9 @@ class LendingScene:
         ends = (attempt.status for task in self.loans for attempt in task.earlier)
         return [end.message for end in ends if end.reason == Reason.EVICTED]
 
+    def firm_is(self, state: TaskState) -> bool:
+        return self.firm is not None and self.firm.state is state
+
     def count(self, state: TaskState) -> int:
         return sum(task.state is state for task in self.loans)
 

@@ -2,9 +2,11 @@
 
 from dataclasses import dataclass, field
 
+from offerd.core.durations import format_duration
 from offerd.core.status import TaskState
 from offerd.demo.audience import Audience
 from offerd.demo.display import Display
+from offerd.demo.lending_picture import sketch_lending
 from offerd.demo.lending_stage import (
     ADVERTISED_MIB,
     AGENT,
@@ -14,9 +16,9 @@ from offerd.demo.lending_stage import (
     LOAN_USES_MIB,
     LOANS,
     WARM_UP_SECONDS,
-    LendingScene,
     LendingStage,
 )
+from offerd.demo.theatre import USUAL
 from offerd.errors import OfferdError
 
 
@@ -33,7 +35,7 @@ class LendingStory:
         self._stage = stage
         self._display = display
         self._summary = summary
-        self._audience = Audience(stage.look, display.draw_lending)
+        self._audience = Audience(stage.look, lambda scene: display.show(sketch_lending(scene)))
 
     async def play(self) -> None:
         await self._lend()
@@ -41,17 +43,22 @@ class LendingStory:
         await self._finish_later()
 
     async def _lend(self) -> None:
-        self._display.heading("5. What is booked and unused is lent")
+        self._display.heading("5. What a task asks for and does not use is lent")
+        self._display.say(
+            "An ordinary task is firm: what it asks for stays its own. A revocable task borrows "
+            "room that is idle, and is evicted when the owner needs it."
+        )
         self._display.say(
             f"A new master, and one agent, {AGENT}, that plays an idle host of {HOST_MIB} MiB. "
-            f"To be brief, a task's warm-up is {WARM_UP_SECONDS} s instead of 15 min, and the "
-            f"lending window {HISTORY_SECONDS} s instead of 24 h.",
+            f"To be brief, a task's room is lent after {WARM_UP_SECONDS}s instead of "
+            f"{format_duration(USUAL.gate.warm_up_ms)}, judged by its use over {HISTORY_SECONDS}s "
+            f"instead of {format_duration(USUAL.lending.window_ms)}.",
             "dim",
         )
-        self._display.say(f"A firm task books all that {AGENT} offers, and idles.")
+        self._display.say(f"A firm task asks for all that {AGENT} has to give, and idles.")
         await self._stage.start_agent()
         await self._stage.submit_firm()
-        await self._audience.until("the firm task start", lambda s: _firm_is(s, TaskState.RUNNING))
+        await self._audience.until("the firm task start", lambda s: s.firm_is(TaskState.RUNNING))
         self._display.say(
             f"{LOANS} revocable tasks arrive. Each takes {LOAN_USES_MIB} MiB, and holds it until "
             "the demo lets it finish."
@@ -86,7 +93,7 @@ class LendingStory:
         self._stage.loans.finish()
         scene = await self._audience.until(
             "every task finish",
-            lambda s: _firm_is(s, TaskState.FINISHED) and s.count(TaskState.FINISHED) == LOANS,
+            lambda s: s.firm_is(TaskState.FINISHED) and s.count(TaskState.FINISHED) == LOANS,
         )
         assert scene.firm
         if scene.firm.attempt > 1:
@@ -95,9 +102,5 @@ class LendingStory:
         attempts = self._summary.attempts = sorted(task.attempt for task in scene.loans)
         self._display.confirm(
             f"the firm task was never disturbed, and all {LOANS} revocable ones finished, "
-            f"with OFFERD_ATTEMPT at {', '.join(map(str, attempts))}."
+            f"on attempts {', '.join(map(str, attempts))}."
         )
-
-
-def _firm_is(scene: LendingScene, state: TaskState) -> bool:
-    return scene.firm is not None and scene.firm.state is state

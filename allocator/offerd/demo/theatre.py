@@ -18,6 +18,7 @@ from offerd_agent.agent import run_agent
 from offerd_agent.config import AgentConfig
 
 REPORT_SECONDS = 1
+USUAL = MasterConfig()
 
 
 class Theatre:

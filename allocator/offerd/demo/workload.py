@@ -10,7 +10,7 @@ from offerd.core.status import TaskState
 from offerd.errors import OfferdError
 
 SHAPE = "cpus:1;mem:128"
-SLEEP_SECONDS = (2, 6)
+SLEEP_SECONDS = (1, 4)
 _TASKS_AT_ONCE = 24  # More than the cluster holds.
 
 

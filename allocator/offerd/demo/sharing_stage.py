@@ -3,9 +3,10 @@
 import asyncio
 import math
 from collections import Counter
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 
-from offerd.demo.burners import Burners
+from offerd.demo.burners import burning
 from offerd.demo.theatre import Theatre
 from offerd.demo.workload import SHAPE, Workload
 from offerd.views import AgentInfo, FrameworkInfo
@@ -15,11 +16,16 @@ from offerd_agent.load.source import ProcessLoad
 AGENTS = ("ash", "birch", "cedar")
 LOADED_AGENT = "birch"
 AGENT_CPUS = 6
+SLOTS = AGENT_CPUS * len(AGENTS)
+HEAVY, LIGHT = "trainer", "indexer"
+WEIGHTS = {HEAVY: 2, LIGHT: 1}
 WINDOW_SECONDS = 5
+SETTINGS = {"gate": {"window": WINDOW_SECONDS}}
+BURNED_PART = 0.9  # Of the loaded agent's real CPU.
 
 
 @dataclass(frozen=True, slots=True)
-class Host:
+class AgentScene:
     name: str
     tasks: Counter[str]  # By framework.
     booked: int
@@ -28,44 +34,54 @@ class Host:
 
 
 @dataclass(frozen=True, slots=True)
-class Scene:
+class SharingScene:
     """The cluster at one moment."""
 
     frameworks: dict[str, FrameworkInfo]
-    hosts: dict[str, Host]
+    agents: dict[str, AgentScene]
+
+    def running(self, framework: str) -> int:
+        return self.frameworks[framework].running if framework in self.frameworks else 0
 
 
-class Stage:
+class SharingStage:
     def __init__(self, theatre: Theatre) -> None:
-        self.connection = theatre.connection
+        self.master = theatre.connection.masters[0]
         self.workload = Workload(theatre.connection)
-        self.burners = Burners()
+        self._burned = ProcessLoad()
+        # With at most one core each, loading an agent is cheap on a machine of any size.
+        cores = find_host().capacity.cpus
+        self._parts = max(len(AGENTS), math.ceil(cores))
+        self._agent_cores = cores / self._parts
         self._theatre = theatre
         self._client = theatre.client
 
     async def start_agents(self) -> None:
-        # With at most one core each, one burner loads an agent on a machine of any size.
-        parts = max(len(AGENTS), math.ceil(find_host().capacity.cpus))
         agents = [
             self._theatre.agent(
                 name,
                 f"cpus:{AGENT_CPUS};mem:2G",
-                host_parts=parts,
+                host_parts=self._parts,
                 host_part=part,
-                outside_load=self.burners.load if name == LOADED_AGENT else ProcessLoad(),
+                outside_load=self._burned if name == LOADED_AGENT else ProcessLoad(),
             )
             for part, name in enumerate(AGENTS)
         ]
         await self._theatre.start(*agents)
 
-    async def start_framework(self, name: str, weight: float) -> None:
-        await self._theatre.start(self.workload.run(name, weight))
+    async def start_framework(self, name: str) -> None:
+        await self._theatre.start(self.workload.run(name, WEIGHTS[name]))
 
-    async def look(self) -> Scene:
+    def loaded(self) -> AbstractContextManager[None]:
+        return burning(BURNED_PART * self._agent_cores, self._burned)
+
+    async def look(self) -> SharingScene:
         self._theatre.raise_any_failure()
         frameworks, agents, reasons = await asyncio.to_thread(self._ask_master)
-        hosts = [self._host(agent, reasons.get(agent.name, "")) for agent in agents]
-        return Scene({each.name: each for each in frameworks}, {each.name: each for each in hosts})
+        return SharingScene(
+            {each.name: each for each in frameworks},
+            {each.name: self._describe(each, reasons.get(each.name, "")) for each in agents},
+        )
 
     def _ask_master(self) -> tuple[list[FrameworkInfo], list[AgentInfo], dict[str, str]]:
         reasons = {
@@ -77,8 +93,8 @@ class Stage:
         }
         return self._client.frameworks(), self._client.agents(), reasons
 
-    def _host(self, agent: AgentInfo, gate_reason: str) -> Host:
+    def _describe(self, agent: AgentInfo, gate_reason: str) -> AgentScene:
         cpus = agent.load.get("cpus")
         load = cpus.mean / cpus.capacity if cpus else None
         tasks = self.workload.running_on(agent.name)
-        return Host(agent.name, tasks, agent.tasks, load, gate_reason)
+        return AgentScene(agent.name, tasks, agent.tasks, load, gate_reason)
