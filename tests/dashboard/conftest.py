@@ -4,7 +4,10 @@ from playwright.sync_api import expect, sync_playwright
 from tests.dashboard.lively import MARKUP, lively_cluster
 from tests.live import PATIENCE_SECONDS, program
 
-QUIET = ("--disable-background-networking", "--disable-component-update", "--disable-quic")
+QUIET = (
+    *("--disable-background-networking", "--disable-component-update", "--disable-quic"),
+    *("--disable-gpu", "--disable-software-rasterizer"),
+)
 
 
 @pytest.fixture(scope="module")
@@ -25,22 +28,27 @@ def lively(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def browser():
-    """Playwright runs an event loop, so it must not outlive its module."""
+def tab():
+    """Each new window costs a second. Playwright runs an event loop, so it ends with its module."""
     expect.set_options(timeout=PATIENCE_SECONDS * 1000)
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=program("chromium"), args=QUIET)
+        browser = playwright.chromium.launch(executable_path=program("chromium"), args=QUIET)
+        tab = browser.new_page(viewport={"width": 1400, "height": 900})
+        tab.set_default_timeout(PATIENCE_SECONDS * 1000)
+        tab.mishaps = []
+        tab.on("pageerror", lambda error: tab.mishaps.append(error))
+        tab.on("dialog", lambda dialog: (tab.mishaps.append(dialog.message), dialog.dismiss()))
+        tab.on("console", lambda line: "Policy" in line.text and tab.mishaps.append(line.text))
+        yield tab
+        browser.close()
 
 
 @pytest.fixture
-def page(browser):
+def page(tab):
     """No test may meet a script error, a dialog or a breach of the page's policy."""
-    mishaps = []
-    with browser.new_context(viewport={"width": 1400, "height": 900}) as context:
-        page = context.new_page()
-        page.set_default_timeout(PATIENCE_SECONDS * 1000)
-        page.on("pageerror", mishaps.append)
-        page.on("dialog", lambda dialog: (mishaps.append(dialog.message), dialog.dismiss()))
-        page.on("console", lambda line: "Policy" in line.text and mishaps.append(line.text))
-        yield page
-    assert mishaps == []
+    tab.mishaps.clear()
+    yield tab
+    if tab.url != "about:blank":
+        tab.evaluate("sessionStorage.clear()")
+        tab.goto("about:blank")
+    assert tab.mishaps == []

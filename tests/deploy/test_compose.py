@@ -2,15 +2,17 @@
 
 import json
 import re
+import socket
 import subprocess
 import sys
-import urllib.request
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
 
+from offerd import Client
 from offerd.connection import Connection
+from tests.deploy.prometheus import PROMPT_DISCOVERY, Prometheus
 from tests.live import ME, PATIENCE_SECONDS, ROOT, free_ports, program, stop_launcher, wait_until
 
 AGENTS = ["agent-1", "agent-2"]
@@ -69,11 +71,8 @@ class Engine:
             self.stack.callback(stop_launcher, self.directory / name)
             self.up(name, "--task-user", ME)  # Nobody else can enter pytest's directories.
 
-        def active():
-            agents = json.loads(self.execute("master", "offerd", "agents", "--json") or "[]")
-            return [agent["name"] for agent in agents if agent["state"] == "active"]
-
-        wait_until(lambda: active() == AGENTS, "both agents")
+        with Client(self.directory / "master" / "connection.toml") as client:
+            wait_until(lambda: [a.name for a in client.agents() if a.state == "active"] == AGENTS)
 
     def execute(self, name, *command):
         """Return the output, or None on failure."""
@@ -86,6 +85,8 @@ class Engine:
 
     def _wait_for_health(self, name, process):
         _, *check = self.services[name]["healthcheck"]["test"]
+        port = self.ports[name, 7080]
+        wait_until(lambda: process.poll() is not None or is_open(port), name)  # Cheaper to ask.
         wait_until(lambda: process.poll() is not None or self.execute(name, *check) == "", name)
         assert process.poll() is None
 
@@ -109,13 +110,9 @@ def command_line(service):
     return [*(service["entrypoint"] or json.loads(own)), *command]
 
 
-def scrape_succeeded(port):
-    with (
-        suppress(OSError),
-        urllib.request.urlopen(f"http://127.0.0.1:{port}/api/v1/targets") as page,
-    ):
-        return [target["health"] for target in json.load(page)["data"]["activeTargets"]] == ["up"]
-    return False
+def is_open(port):
+    with socket.socket() as probe:
+        return not probe.connect_ex(("127.0.0.1", port))
 
 
 @pytest.fixture(scope="module")
@@ -153,13 +150,14 @@ def test_the_command_lines_make_a_cluster_that_runs_a_job(tmp_path, stack):
     assert engine.services.keys() == {"init", "master", "prometheus", *AGENTS}
     for _ in range(2):  # It runs at every `up`.
         assert engine.up("init").wait(PATIENCE_SECONDS) == 0
-    engine.up("prometheus")
     engine.up_until_healthy("master")
+    engine.up("prometheus", PROMPT_DISCOVERY)
     engine.up_agents()
     assert engine.execute("master", "offerd", "run", "--", "echo", "hello") == "hello\n"
     assert Connection.read(tmp_path / "join" / "agent.toml").tls
     assert engine.execute("agent-1", "offerd", "run", "--", "true") is None
-    wait_until(lambda: scrape_succeeded(engine.ports["prometheus", 9090]), "a scrape")
+    prometheus = Prometheus(engine.ports["prometheus", 9090])
+    assert wait_until(lambda: prometheus.has("up == 1"), "a scrape") == [1]
 
 
 def test_the_etcd_profile_runs_a_job_after_its_leader_dies(services, tmp_path, stack):

@@ -29,12 +29,14 @@ def install(directory):
     """Install the wheel in a new environment, which borrows only the dependencies from this one."""
     source, prefix = directory / "source", directory / "venv"
     copy_sources(source)
-    subprocess.run([*PIP, "wheel", "--no-deps", "--wheel-dir", directory, source], check=True)
+    build = [*PIP, "wheel", "--no-deps", "--wheel-dir", directory, source]
+    subprocess.run(build, check=True, env=os.environ | {"PIP_COMPILE": "no"})  # Its tools run once.
     shutil.rmtree(source)
     venv.create(prefix, symlinks=True)
     [wheel] = directory.glob("*.whl")
     into_prefix = ("--python", prefix / "bin" / "python")
-    subprocess.run([*PIP, *into_prefix, "install", "--no-deps", "--no-index", wheel], check=True)
+    alone = ("--no-deps", "--no-index", "--no-compile")
+    subprocess.run([*PIP, *into_prefix, "install", *alone, wheel], check=True)
     [site_packages] = prefix.glob("lib/*/site-packages")
     (site_packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
     return prefix / "bin"

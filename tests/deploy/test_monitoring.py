@@ -4,36 +4,17 @@ import json
 import math
 import re
 import subprocess
-from contextlib import suppress
-from urllib.error import URLError
-from urllib.parse import urlencode
-from urllib.request import ProxyHandler, build_opener
 
 import pytest
 
 from tests.dashboard.lively import lively_cluster
+from tests.deploy.prometheus import PROMPT_DISCOVERY, Prometheus
 from tests.live import PATIENCE_SECONDS, ROOT, free_ports, program, wait_until
 from tests.master.emulated import EmulatedAgent
 
 DEPLOY = ROOT / "deploy"
 PANELS = json.loads((DEPLOY / "grafana.json").read_text())["panels"]
 QUERIES = {f"{p['title']} {t['refId']}": t["expr"] for p in PANELS for t in p["targets"]}
-
-
-class Prometheus:
-    def __init__(self, port):
-        self.url = f"http://127.0.0.1:{port}/api/v1"
-
-    def get(self, path, **query):
-        with build_opener(ProxyHandler({})).open(f"{self.url}/{path}?{urlencode(query)}") as page:
-            return json.load(page)["data"]
-
-    def values(self, query):
-        return [float(each["value"][1]) for each in self.get("query", query=query)["result"]]
-
-    def has(self, query):
-        with suppress(URLError, ConnectionError):
-            return self.values(query)
 
 
 @pytest.fixture(scope="module")
@@ -55,7 +36,7 @@ def prometheus(lively, tmp_path_factory):
         "scrape_configs": [{"job_name": "offerd", "static_configs": targets}],
     }
     (directory / "prometheus.yml").write_text(json.dumps(config))
-    flags = ("--config.file=prometheus.yml", "--storage.tsdb.path=data")
+    flags = ("--config.file=prometheus.yml", "--storage.tsdb.path=data", PROMPT_DISCOVERY)
     command = [program("prometheus"), *flags, f"--web.listen-address=127.0.0.1:{port}"]
     with subprocess.Popen(command, cwd=directory) as process:
         try:

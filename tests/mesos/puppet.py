@@ -33,8 +33,9 @@ def launch(task):
     pids = [os.getpid()]
     if action == "fork":
         pids.append(subprocess.Popen(["sleep", "600"], start_new_session=True).pid)
-    if action == "eat":
+    if action in ("eat", "gorge"):
         hoard.append(b"x" * (task["mib"] << 20))
+    if action == "eat":
         time.sleep(1.2)  # Without cgroups, memory is looked at twice a second.
     report(task_id, "TASK_RUNNING", pids=pids)
     if action in ("finish", "eat", "last"):

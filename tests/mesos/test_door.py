@@ -41,7 +41,7 @@ def test_a_standby_redirects_and_then_takes_the_framework_over(tmp_path_factory)
         leader, standby = (Cluster(tmp_path_factory.mktemp("master")) for _ in range(2))
         for each in (leader, standby):
             stack.callback(each.stop)
-            each.start_master(f"{OPEN_DOOR}[etcd]\nendpoints = {etcd.endpoints}\n")
+            each.start_master(f"{OPEN_DOOR}[etcd]\nendpoints = {etcd.endpoints}\nlease = 30\n")
         with ask(standby.connection, body=subscription()) as response:
             assert response.status == 307
             assert response.headers["Location"] == f"//{leader.connection.mesos}{SCHEDULER}"

@@ -257,9 +257,9 @@ async def test_the_memory_limit_covers_the_executor_and_its_tasks(lone_master, t
     master = lone_master
     async with agent_of(master, tmp_path / "agent", isolation=isolation):
         executor = master.executor(resources="mem:64")
-        within = master.task(executor, "eat-1", "mem:128", mib=120)
+        within = master.task(executor, "eat", "mem:128", mib=120)
         assert (await master.ended(within)).state is TaskState.FINISHED
-        beyond = await master.ended(master.task(executor, "eat-2", "mem:32", mib=120))
+        beyond = await master.ended(master.task(executor, "gorge", "mem:32", mib=120))
     assert beyond.reason == Reason.OUT_OF_MEMORY
     assert "192 MiB" in beyond.message
 

@@ -15,14 +15,11 @@ LISTINGS = ["/master/state", "/slaves", "/tasks", "/master/frameworks"]
 
 @pytest.fixture(scope="module")
 def live(tmp_path_factory):
-    cluster = Cluster(tmp_path_factory.mktemp("mesos"))
-    try:
+    with Cluster(tmp_path_factory.mktemp("mesos")) as cluster:
         cluster.start_master(CONFIG)
         resources = "cpus:4;cpus(guests):1;mem:4096;ports:[31000-31009]"
         cluster.start_agent("a1", resources, "--attributes", "rack:r1")
         yield cluster
-    finally:
-        cluster.stop()
 
 
 @pytest.fixture

@@ -63,7 +63,7 @@ async def test_only_replace_discards_a_cluster(place, tmp_path):
 
 
 async def test_import_refuses_while_a_master_runs(settings, tmp_path):
-    with claim_data_dir(tmp_path), pytest.raises(Conflict, match="another master"):
+    with claim_data_dir(tmp_path), pytest.raises(Conflict, match="stop the master"):
         await import_file(FIXTURE, MasterConfig(), tmp_path, overwrite=True)
     async with open_etcd(settings, Member("one", "one:1", ())) as store:
         await store.lead()
