@@ -79,6 +79,7 @@ _HANG_UPS = ("Socket closed", "Connection reset", "End of TCP stream", "Broken p
 # gRPC's Python client puts this in place of the real status when a write meets a closed stream.
 _FAILED_WRITE = "Internal error from Core"
 _BREAKS = (*_HANG_UPS, _FAILED_WRITE, "Stream removed", "Cancelling all calls")
+_SILENCES = ("ping timeout", "keepalive timeout")
 _TRANSIENT = (
     grpc.StatusCode.UNAVAILABLE,
     grpc.StatusCode.DEADLINE_EXCEEDED,
@@ -152,7 +153,7 @@ def _diagnose(details: str) -> str:
             return fault
     if details.startswith(_NEVER_SENT) and any(sign in details for sign in _HANG_UPS):
         return "it hung up at once, as a master with TLS does when the connection file has no ca"
-    if "ping timeout" in details:
+    if any(sign in details.lower() for sign in _SILENCES):
         return "it has stopped answering"
     if any(sign in details for sign in _BREAKS):
         return "the connection was closed; is it running?"

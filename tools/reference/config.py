@@ -41,7 +41,7 @@ _TYPE_NAMES = (
     (str, "text"),
     (Path, "path"),
 )
-_BOUNDS = ("gt", ">", max), ("ge", "≥", max), ("lt", "<", min), ("le", "≤", min)
+_BOUNDS = {"gt": ">", "ge": "≥", "lt": "<", "le": "≤"}
 
 
 def blocks() -> Iterator[str]:
@@ -93,12 +93,12 @@ def _type_name(hint: Any) -> str:
 
 
 def _bounds(field: FieldInfo) -> str:
-    """A field may narrow the bound of its type."""
-    shown = []
-    for name, sign, narrowest in _BOUNDS:
-        if bounds := [getattr(each, name) for each in field.metadata if hasattr(each, name)]:
-            shown.append(f" {sign} {narrowest(bounds):,.16g}")
-    return ",".join(shown)
+    return ",".join(
+        f" {sign} {getattr(each, name):,.16g}"
+        for each in field.metadata
+        for name, sign in _BOUNDS.items()
+        if hasattr(each, name)
+    )
 
 
 def _spell(default: Any, kind: str) -> str:

@@ -151,7 +151,7 @@ class Limits(Model):
     open_jobs: int = Field(default=100_000, ge=1, description="Its jobs that have not ended.")
     frameworks: int = Field(default=10_000, ge=1, description="Its frameworks.")
     shipped_mib: Size = Field(
-        default=256, ge=1, alias="shipped_size", description="Its shipped directories, compressed."
+        default=256, alias="shipped_size", description="Its shipped directories, compressed."
     )
     calls_per_second: float = Field(
         default=2000, gt=0, description="Its RPCs. Ten seconds' worth may come at once."
