@@ -7,8 +7,9 @@ from pathlib import Path
 
 from offerd.connection import Connection
 from offerd.core.resources import parse_resources
-from offerd.errors import OfferdError
+from offerd.errors import Conflict, OfferdError
 from offerd.master.config import MasterConfig
+from offerd.master.datadir import claim_data_dir
 from offerd.master.server import serve
 from offerd_agent.agent import run_agent
 from offerd_agent.config import AgentConfig
@@ -23,6 +24,7 @@ async def run_local_cluster(
 ) -> None:
     """Run until cancelled. The agents stop first, so that the master learns how tasks ended."""
     parse_resources(resources)  # Fail before anything has started.
+    _check_not_running(data_dir)
     async with serve(config.model_copy(update={"shared_paths": ("/",)}), data_dir) as connection:
         announce(connection)
         try:
@@ -43,3 +45,16 @@ async def run_local_cluster(
                 await asyncio.Future()
         except* OfferdError as failures:
             raise failures.exceptions[0] from None
+
+
+def _check_not_running(data_dir: Path) -> None:
+    """The master would blame its ports first, and choosing others would not help."""
+    if data_dir.is_dir():
+        try:
+            with claim_data_dir(data_dir):
+                pass
+        except Conflict:
+            raise Conflict(
+                f"offerd is running already in {data_dir}; for a second cluster, give --data-dir, "
+                "--listen and --http"
+            ) from None

@@ -1,11 +1,45 @@
 """Runs commands as a user's shell does, and looks at them while they run."""
 
+import os
+import signal
 import subprocess
-from contextlib import contextmanager
+import sys
+from contextlib import ExitStack, chdir, contextmanager
+from tempfile import TemporaryFile
+from unittest.mock import patch
 
-from tests.live import OFFERD, PATIENCE_SECONDS, wait_until
+import pytest
+
+from offerd.cli import execute, screen
+from tests.live import OFFERD, PATIENCE_SECONDS, Cluster, wait_until
 
 AWAIT_FILE = 'until [ -e "$0" ]; do sleep 0.05; done'
+
+
+def offerd(*arguments, env=None, cwd="."):
+    """Run a command in this process, for a tenth of the cost of starting one."""
+    with ExitStack() as stack:
+        out, err = (stack.enter_context(TemporaryFile("a+", buffering=1)) for _ in range(2))
+        stack.enter_context(chdir(cwd))
+        stack.enter_context(patch.object(os, "environ", dict(env or os.environ)))
+        stack.enter_context(patch.multiple(sys, stdout=out, __stdout__=out, stderr=err))
+        stack.enter_context(patch.multiple(screen, STDOUT=out.fileno(), STDERR=err.fileno()))
+        for number in (signal.SIGINT, signal.SIGTERM):
+            stack.callback(signal.signal, number, signal.getsignal(number))
+        with pytest.raises(SystemExit) as ended:
+            execute(list(map(str, arguments)))
+        for file in (out, err):
+            file.seek(0)
+        return subprocess.CompletedProcess(arguments, ended.value.code, out.read(), err.read())
+
+
+class Site(Cluster):
+    """Its master and agents are processes, and so is a command that goes through `process`."""
+
+    process = Cluster.cli
+
+    def cli(self, *arguments, env=None, cwd="."):
+        return offerd(*arguments, env=env or self.env, cwd=cwd)
 
 
 class Running:
@@ -46,7 +80,7 @@ def background(cluster, directory, *arguments):
 
 def rows(cluster, *arguments):
     """The first table as dictionaries, cut at the titles' columns."""
-    result = cluster.cli(*arguments, env=cluster.env | {"COLUMNS": "200"})
+    result = cluster.cli(*arguments)
     header, *lines = result.stdout.partition("\n\n")[0].splitlines()
     starts = [(f" {header} ").index(f" {title} ") for title in header.split()]
     spans = list(zip(starts, [*starts[1:], None], strict=True))

@@ -2,6 +2,7 @@
 
 import signal
 import socket
+import threading
 from dataclasses import replace
 
 import pytest
@@ -10,7 +11,7 @@ from offerd import rpc
 from offerd.client.blocking import Client
 from offerd.connection import Connection
 from offerd.errors import Unreachable
-from tests.cli.shell import AWAIT_FILE, background, refusal
+from tests.cli.shell import AWAIT_FILE, Site, background, refusal
 
 
 @pytest.fixture
@@ -37,7 +38,7 @@ def test_a_silent_master_is_given_up_on(monkeypatch):
             Client(Connection((address,), "token")).agents()
 
 
-def test_a_cluster_with_nothing_in_it(cluster, tmp_path, dead_address):
+def test_a_cluster_with_nothing_in_it_until_an_agent_comes(cluster, tmp_path, dead_address):
     cluster.start_master()
     assert cluster.json("ps") == []
     hints = {"ps": "offerd run", "agents": "offerd agent", "frameworks": "no ", "relations": "noth"}
@@ -52,18 +53,26 @@ def test_a_cluster_with_nothing_in_it(cluster, tmp_path, dead_address):
     with Client(second) as client:
         assert client.agents() == []
 
+    with background(cluster, tmp_path, "run", "--cpus", 64, "true") as run:
+        run.await_text("is waiting")
+        cluster.start_agent()
+        run.await_text("resources (a1)")
+        assert run.stderr.count("is waiting") == 2  # Again, since the reason has changed.
+
 
 def test_run_rides_out_a_restart_and_prints_each_byte_once(cluster, tmp_path):
     cluster.start_master()
     cluster.start_agent()
     script = f"seq 50000; echo early >&2; {AWAIT_FILE}; echo late; echo late >&2; exit 5"
+    outages = []
     with (
-        Client(cluster.connection) as client,
+        Client(cluster.connection_file, on_outage=outages.append) as client,
         background(cluster, tmp_path, "run", "sh", "-c", script, tmp_path / "go") as run,
     ):
         run.await_text("50000")
         run.await_text("early")
         [task] = client.tasks().tasks
+        client.wait(earlier := client.submit(["true"]))  # It keeps this stream's channel.
         cluster.master.kill()
         cluster.master.wait()
         run.await_text("lost the master")
@@ -77,22 +86,44 @@ def test_run_rides_out_a_restart_and_prints_each_byte_once(cluster, tmp_path):
             "late",
         ]
         assert client.tasks(task.id).tasks[0].exit_code == 5
+        assert (client.wait(earlier).finished, outages) == (1, [])
 
 
-def test_patience_has_an_end(cluster):
-    cluster.start_master()
-    outages = []
-    with Client(cluster.connection, patience_seconds=0.3, on_outage=outages.append) as client:
-        updates = client.watch(client.submit(["true"]))
-        assert next(updates).pending == 1
-        cluster.master.kill()
-        with pytest.raises(Unreachable, match=cluster.connection.masters[0]):
-            list(updates)
+@pytest.fixture(scope="module")
+def shared_master(tmp_path_factory):
+    with Site(tmp_path_factory.mktemp("master")) as cluster:
+        yield cluster
+
+
+@pytest.fixture
+def running_master(shared_master):
+    """It is started again if the test before has ended it."""
+    if not shared_master.master or shared_master.master.poll() is not None:
+        shared_master.start_master()
+    return shared_master
+
+
+def test_pings_find_a_frozen_master_and_annoy_no_live_one(running_master, monkeypatch):
+    monkeypatch.setattr(rpc, "PING_INTERVAL_MS", rpc.LEAST_PING_INTERVAL_MS + 100)
+    monkeypatch.setattr(rpc, "PING_TIMEOUT_MS", 3000)
+    connection, outages = running_master.connection, []
+    with Client(connection, patience_seconds=0, on_outage=outages.append) as client:
+        updates = client.watch(service := client.submit(["true"], replicas=1))
+        # By gRPC's defaults the client would send two pings, or the master hang up at the fourth.
+        threading.Timer(5 * rpc.PING_INTERVAL_MS / 1000, client.scale, (service, 2)).start()
+        next(progress for progress in updates if progress.pending == 2)
+        assert outages == []
+        running_master.master.send_signal(signal.SIGSTOP)
+        try:
+            with pytest.raises(Unreachable, match=connection.masters[0]):
+                list(updates)
+        finally:
+            running_master.master.send_signal(signal.SIGCONT)
     assert len(outages) == 1
 
 
-def test_a_master_that_moved_is_found_by_its_file(cluster):
-    cluster.start_master()
+def test_a_master_that_moved_is_found_by_its_file(running_master):
+    cluster = running_master
     with Client(cluster.connection_file) as client:
         job_id = client.submit(["true"])
         updates = client.watch(job_id)
@@ -112,30 +143,13 @@ def test_a_master_that_moved_is_found_by_its_file(cluster):
         assert client.connection == cluster.connection
 
 
-def test_pings_find_a_frozen_master_and_annoy_no_live_one(cluster, monkeypatch):
-    monkeypatch.setattr(rpc, "PING_INTERVAL_MS", 2 * rpc.LEAST_PING_INTERVAL_MS)
-    monkeypatch.setattr(rpc, "PING_TIMEOUT_MS", 3000)
-    cluster.start_master()
-    cluster.start_agent()
-    outages = []
-    with Client(cluster.connection, patience_seconds=0, on_outage=outages.append) as client:
-        # By gRPC's defaults the client would send two pings, or the master hang up at the fourth.
-        updates = client.watch(client.submit(["sleep", "5"], cpus=4, count=99))
-        next(progress for progress in updates if progress.finished)
-        assert outages == []
-        cluster.master.send_signal(signal.SIGSTOP)
-        try:
-            with pytest.raises(Unreachable, match=cluster.connection.masters[0]):
-                list(updates)
-        finally:
-            cluster.master.send_signal(signal.SIGCONT)
+def test_patience_has_an_end(running_master):
+    cluster, outages = running_master, []
+    with Client(cluster.connection, patience_seconds=0.3, on_outage=outages.append) as client:
+        updates = client.watch(client.submit(["true"]))
+        assert next(updates).pending == 1
+        cluster.master.kill()
+        cluster.master.wait()
+        with pytest.raises(Unreachable, match=cluster.connection.masters[0]):
+            list(updates)
     assert len(outages) == 1
-
-
-def test_waiting_is_explained_again_when_the_reason_changes(cluster, tmp_path):
-    cluster.start_master()
-    with background(cluster, tmp_path, "run", "--cpus", 64, "true") as run:
-        run.await_text("is waiting")
-        cluster.start_agent()
-        run.await_text("resources (a1)")
-        assert run.stderr.count("is waiting") == 2

@@ -62,20 +62,22 @@ def test_one_command_tells_five_causes_apart(cluster):
     counts = {name: count for name, (count, _) in lines.items()}
     assert counts == {"resources": 3, "gate": 2, "drain": 1, "filter": 2, "offered": 2}
     assert re.search(r"\bH\b", lines["offered"][1])
-    assert "risk 1.00, over the budget of 0.3" in lines["gate"][1]
+    assert "1.00, over the budget of 0.3" in lines["gate"][1]
     advice = text.partition("What would help:")[2]
     for remedy in ("offerd undrain", "Revive", "Wait for the offers", "at most 0.6 cpus"):
         assert remedy in advice
+    assert "offerd dev" not in advice
 
 
-def test_busy_gpus_are_shown_and_explained(cluster):
-    cluster.start_master(STILL)
-    with EmulatedAgent(cluster.connection, "g", "cpus:4;mem:4096;gpus:2") as agent:
-        agent.report(0, busy_gpus=1)
+def test_outside_use_of_a_dev_host_is_shown_and_explained(cluster):
+    cluster.start_master(f'{STILL}shared_paths = ["/"]', gate="on")
+    with EmulatedAgent(cluster.connection, "dev-1", "cpus:4;mem:4096;gpus:2") as agent:
+        agent.report(3, busy_gpus=1)
         with Client(cluster.connection) as client:
             wait_until(lambda: client.agents()[0].busy_gpus)
         assert rows(cluster, "agents")[0]["GPUS"] == "0/2 (1 busy)"
         assert "using 1 of its 2 gpus" in cluster.cli("explain", "--gpus", 2).stdout
+        assert "offerd dev --gate off" in cluster.json("explain", "--cpus", 2)["advice"][-1]
 
 
 def test_ten_thousand_agents_and_eight_causes_fit_on_one_screen():

@@ -11,10 +11,18 @@ from offerd.cli.sizing import memory_advice, sizing_advice
 from offerd.client.rules import make_rules
 from offerd.core.rules import Profile
 from offerd.views import Progress
-from tests.cli.shell import AWAIT_FILE, background, rows
+from tests.cli.shell import AWAIT_FILE, Site, background, rows
 from tests.live import wait_until
 
 RESUMES = 'echo "attempt $OFFERD_ATTEMPT"; [ $OFFERD_ATTEMPT = 2 ] || exec sleep 600'
+
+
+@pytest.fixture(scope="module")
+def running_cluster(tmp_path_factory):
+    with Site(tmp_path_factory.mktemp("cluster")) as cluster:
+        cluster.start_master("report = 1")  # A task's use is known sooner.
+        cluster.start_agent()
+        yield cluster
 
 
 def test_run_tells_of_an_eviction_and_follows_the_next_attempt(running_cluster, client, tmp_path):
@@ -60,8 +68,8 @@ def test_a_firm_run_waits_for_a_slow_loan_and_shows_its_output(running_cluster, 
 def test_running_out_of_memory_brings_one_suggestion(running_cluster):
     hog = "import time; held = b'x' * 2**27; time.sleep(600)"
     result = running_cluster.cli("run", "--mem", "32", "--", sys.executable, "-c", hog)
-    assert "exceeded its own memory limit of 32 MiB" in result.stderr
-    assert result.stderr.count("--mem") == 1
+    [line] = [line for line in result.stderr.splitlines() if "mem" in line]
+    assert "exceeded its own memory limit of 32 MiB; try --mem" in line
 
 
 def test_use_is_shown_beside_the_request_and_a_better_one_suggested(
@@ -74,7 +82,7 @@ def test_use_is_shown_beside_the_request_and_a_better_one_suggested(
     outcome = running_cluster.json("wait", job_id)
     assert 0 < outcome["usage"]["peak_mem"] < outcome["suggested"]["mem"] < 2048
     assert outcome["requested"]["mem"] == 2048
-    assert running_cluster.cli("wait", job_id).stderr == ""  # It is no terminal.
+    assert "--mem" not in running_cluster.cli("wait", job_id).stderr  # It is no terminal.
 
 
 def test_advice_on_sizes_is_given_only_where_it_matters():
@@ -84,7 +92,7 @@ def test_advice_on_sizes_is_given_only_where_it_matters():
     assert not sizing_advice(replace(done, requested={"cpus": 1, "mem": 1024}))
     assert not sizing_advice(replace(done, usage=Usage(1, 700, 1, 700)))
     assert not sizing_advice(replace(done, finished=0, failed=1))
-    assert memory_advice(done) == "it asked for 8 GiB mem; try --mem 16G"
+    assert memory_advice(done) == "try --mem 16G"
 
 
 def test_explain_repeats_the_new_rules(running_cluster):

@@ -1,13 +1,12 @@
 """Gangs, ports, constraints, time limits, limits and pools, on two real agents."""
 
-import socket
 import sys
 
 import pytest
 
 from offerd.errors import Invalid
-from tests.cli.shell import AWAIT_FILE, background, refusal, rows
-from tests.live import Cluster, wait_until
+from tests.cli.shell import AWAIT_FILE, Site, background, refusal, rows
+from tests.live import free_ports, wait_until
 
 CONFIG = """
 [[pool]]
@@ -35,22 +34,18 @@ print(rank, "heard", server.accept()[0].makefile().read(), "on", server.getsockn
 @pytest.fixture(scope="module")
 def ports():
     """One free port for each agent."""
-    with socket.create_server(("127.0.0.1", 0)) as a, socket.create_server(("127.0.0.1", 0)) as b:
-        return {"a1": a.getsockname()[1], "a2": b.getsockname()[1]}
+    return dict(zip(("a1", "a2"), free_ports(2), strict=True))
 
 
 @pytest.fixture(scope="module")
 def running_cluster(tmp_path_factory, ports):
-    cluster = Cluster(tmp_path_factory.mktemp("cluster"))
-    try:
+    with Site(tmp_path_factory.mktemp("cluster")) as cluster:
         cluster.start_master(CONFIG)
         for name, rack in (("a1", "r1"), ("a2", "r2")):
             resources = f"cpus:4;mem:4096;ports:[{ports[name]}]"
             flags = ("--hostname", "127.0.0.1", "--attributes", f"rack:{rack}")
             cluster.start_agent(name, resources, *flags)
         yield cluster
-    finally:
-        cluster.stop()
 
 
 def agents_of(client, job_id):
@@ -143,7 +138,12 @@ def test_a_role_limit_holds_tasks_back_until_it_is_lifted(running_cluster, clien
     assert (client.progress(job_id).running, client.explain(job_id).rejected) == (2, {"quota": 2})
     text = running_cluster.cli("explain", job_id).stdout
     assert "role lab/ann has a limit of 2 cpus and holds 2 cpus" in text
-    assert "DRF order is 1 of 1, with a share of 25.0%" in text
+    assert "DRF order" not in text  # It is alone.
+    client.submit(["true"], cpus=99)
+    assert (
+        "DRF order is 2 of 2, with a share of 25.0%"
+        in running_cluster.cli("explain", job_id).stdout
+    )
     client.set_role("lab", children_limit=None)
     wait_until(lambda: client.progress(job_id).running == 3)
 

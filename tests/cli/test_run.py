@@ -3,10 +3,12 @@ import os
 import pty
 import signal
 import subprocess
+import sys
 from contextlib import suppress
 
 import pytest
 
+from offerd import Command, Invalid, NotFound
 from tests.cli.shell import AWAIT_FILE, background, refusal
 from tests.live import OFFERD, PATIENCE_SECONDS, wait_until
 
@@ -19,7 +21,7 @@ def named(client, name):
 
 def test_a_task_keeps_its_bytes_its_streams_and_its_code(running_cluster):
     script = r"printf 'out\377\r\033[1m'; printf 'err\376' >&2; exit 7"
-    result = running_cluster.cli("run", "--", "sh", "-c", script, text=False)
+    result = running_cluster.process("run", "--", "sh", "-c", script, text=False)
     assert (result.stdout, result.stderr) == (b"out\xff\r\x1b[1m", b"err\xfe")
     assert result.returncode == 7
 
@@ -58,6 +60,7 @@ def test_a_detached_job_is_waited_for_and_read_later(running_cluster):
     [job_id] = result.stdout.split()
     waited = running_cluster.cli("wait", "--json", job_id)
     assert (waited.returncode, json.loads(waited.stdout)["exit_code"]) == (4, 4)
+    assert waited.stderr == f"offerd: {job_id} failed: exited with 4\n"
     logs = running_cluster.cli("logs", job_id)
     assert (logs.stdout, logs.stderr, logs.returncode) == ("out\n", "err\n", 0)
     assert [task["stdout"] for task in running_cluster.json("logs", job_id)] == ["out\n"]
@@ -155,6 +158,7 @@ def test_a_missing_executable_is_named(running_cluster):
         (["--cpus", "1", "--resources", "cpus:2", "true"], "cpus is given twice"),
         (["--count", "0", "true"], "count"),
         (["--count", 10**15, "true"], "count must be at most 100,000,000"),
+        (["--time-limit", "soon", "true"], "--time-limit: 'soon' is not a duration"),
         (["--role", "a b", "true"], "role 'a b' is not valid"),
         (["--env", "LANG", "true"], "NAME=VALUE"),
         (["--kill-signal", "STOP", "true"], "SIGTERM"),
@@ -168,10 +172,58 @@ def test_bad_input_is_named_and_queues_nothing(running_cluster, client, argument
     assert client.tasks().total == before
 
 
-def test_following_a_wide_array_shows_every_task_that_runs(cluster):
-    cluster.start_master()
-    cluster.start_agent("wide", "cpus:300;mem:300")
-    flags = ("--count", 270, "--cpus", 1, "--mem", 1, "--detach")
-    job_id = cluster.cli("run", *flags, "--", "sh", "-c", "echo up; exec sleep 600").stdout.strip()
-    cluster.spawn("follower", "logs", "-f", job_id)
-    wait_until(lambda: cluster.log("follower").count("up") == 270, "every task's line")
+def test_following_a_wide_array_shows_every_task_that_runs(running_cluster, client):
+    job_id = client.submit(["sh", "-c", "echo up; exec sleep 600"], count=270, cpus=0.01, mem=4)
+    running_cluster.spawn("follower", "logs", "-f", job_id)
+    wait_until(lambda: running_cluster.log("follower").count("up") == 270, "every task's line")
+
+
+def test_an_arrays_failure_to_start_is_told_once_and_counted(running_cluster, tmp_path):
+    result = running_cluster.cli("run", "--count", 12, "--cpus", 0.25, "/no/such/program")
+    first, rest, counts, hint = result.stderr.splitlines()[:4]
+    job_id = counts.split()[1].rstrip(":")
+    who, _, cause = first.removeprefix("offerd: ").partition(": ")
+    assert (who.partition(".")[0], "/no/such/program" in cause) == (job_id, True)
+    assert rest == f"offerd: 11 more times: {cause}"
+    assert hint == f"offerd: `offerd ps {job_id}` lists the failures"
+    fetched = running_cluster.cli("fetch", job_id, "x", cwd=tmp_path)
+    assert refusal(fetched) == f"offerd: 12 tasks, such as {job_id}.0: never started: {cause}\n"
+
+
+def test_wait_tells_how_a_job_ended_and_how_long_the_job_itself_took(running_cluster, client):
+    lone, array = client.submit(["true"]), client.submit(["sleep", "1"], count=2)
+    client.wait(array)
+    assert running_cluster.cli("wait", lone).stderr == f"offerd: {lone} has finished\n"
+    told, _, time = running_cluster.cli("wait", array).stderr.partition(", in ")
+    assert (told, time == "0s\n") == (f"offerd: {array}: 2 finished", False)
+
+
+def test_the_clients_run_gathers_output_in_the_order_of_the_tasks(client):
+    command = Command(("sh", "-c", "echo $WORD$OFFERD_TASK_INDEX; echo x >&2"), env={"WORD": "n"})
+    result = client.run(command, count=12, cpus=0.25, mem="64M")
+    assert result.stdout.split() == [b"n%d" % index for index in range(12)]
+    assert (result.stderr, result.exit_code, result.progress.finished) == (b"x\n" * 12, 0, 12)
+
+
+def test_large_output_arrives_whole(client):
+    write = "import sys; sys.stdout.buffer.write(bytes(range(256)) * 80_000)"
+    assert client.run([sys.executable, "-c", write]).stdout == bytes(range(256)) * 80_000
+
+
+def test_a_job_killed_before_it_starts_has_failed(client):
+    job_id = client.submit(["true"], cpus=99)
+    assert client.progress(job_id).exit_code is None
+    assert client.kill(job_id).tasks == 1
+    assert client.wait(job_id).exit_code == 1
+    assert [
+        piece for piece in client.logs(job_id, follow=True) if piece.stdout or piece.error
+    ] == []
+
+
+def test_the_clients_errors_have_their_types(client):
+    with pytest.raises(NotFound):
+        client.wait("nope")
+    with pytest.raises(Invalid, match="list of words"):
+        client.submit(5)
+    with pytest.raises(Invalid, match="UTF-8"):
+        client.tasks("\udcff")

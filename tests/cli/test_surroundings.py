@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.cli.shell import refusal
-from tests.live import PATIENCE_SECONDS, Cluster
+from tests.cli.shell import Site, refusal
+from tests.live import PATIENCE_SECONDS
 
 REPORT = "import json, os; print(json.dumps([os.getcwd(), dict(os.environ)]))"
 
@@ -17,17 +17,15 @@ REPORT = "import json, os; print(json.dumps([os.getcwd(), dict(os.environ)]))"
 @pytest.fixture(scope="module")
 def site(tmp_path_factory):
     """A cluster that shares `shared`, and `linked`, which leads to `mount`."""
-    cluster = Cluster(tmp_path_factory.mktemp("site"))
+    cluster = Site(tmp_path_factory.mktemp("site"))
     root = cluster.directory
     for name in ("shared/project", "shared-not/project", "mount/project"):
         (root / name).mkdir(parents=True)
     (root / "linked").symlink_to(root / "mount")
-    try:
+    with cluster:
         cluster.start_master(f'shared_paths = ["{root}/shared", "{root}/linked"]')
         cluster.start_agent()
         yield cluster
-    finally:
-        cluster.stop()
 
 
 def surroundings(site, directory, *flags, **variables):
@@ -73,7 +71,8 @@ def test_no_credential_reaches_a_task(site):
     assert environment["MINE"] == "1"
     assert not {"OFFERD_CONNECTION", "OFFERD_MINE", "HEADER"} & set(environment)
     assert token not in json.dumps(environment)
-    assert environment.get("GRPC_VERBOSITY") == site.env.get("GRPC_VERBOSITY")
+    for name in ("GRPC_VERBOSITY", "OPENBLAS_NUM_THREADS"):  # The command sets these for itself.
+        assert environment.get(name) == site.env.get(name)
 
 
 def test_a_shared_path_may_be_a_link(site):

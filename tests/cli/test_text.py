@@ -7,20 +7,58 @@ import pytest
 from offerd.cli import build_commands
 from offerd.cli.screen import LONGEST_LINE_BYTES, Screen
 from offerd.cli.table import print_table
-from offerd.cli.text import amount, duration
+from offerd.cli.text import amount, duration, remark
+from offerd.client.output import transcribe
 from offerd.version import VERSION
 from offerd.views import Output
-from tests.cli.shell import refusal
+from offerd_agent.config import AgentConfig
+from tests.cli.shell import offerd, refusal
 
 
-def test_version(cluster):
-    assert cluster.cli("--version").stdout == f"offerd {VERSION}\n"
+def test_version():
+    assert offerd("--version").stdout == f"offerd {VERSION}\n"
 
 
-def test_the_help_has_sections_and_gives_no_switch_a_value(cluster):
-    text = cluster.cli("--help").stdout
+def test_the_help_has_sections_and_gives_no_switch_a_value():
+    text = offerd("--help").stdout
     assert re.search(r"Start a cluster.*demo.*Run jobs.*submit.*Simulate.*replay", text, re.DOTALL)
-    assert "bool" not in text + cluster.cli("roles", "set", "--help").stdout
+    assert "bool" not in text + offerd("roles", "set", "--help").stdout
+
+
+def test_the_help_shows_no_python_types_and_the_commonest_flags_first():
+    text = offerd("run", "--help").stdout
+    assert "Usage: offerd run [OPTIONS] COMMAND..." in text
+    assert "list[str]" not in text
+    assert re.findall(r"--\w+", text)[:2] == ["--cpus", "--mem"]
+
+
+def test_every_flag_and_argument_has_help_and_at_most_one_default():
+    def faulty(name, command):
+        for parameter in command.params:
+            has_two = "Default" in (parameter.help or "") and parameter.default not in (None, "")
+            if has_two or not parameter.help:
+                yield name, parameter.name
+        for child in getattr(command, "commands", {}).items():
+            yield from faulty(*child)
+
+    assert list(faulty("offerd", build_commands())) == []
+
+
+def test_the_agents_flags_have_the_defaults_of_its_config():
+    flags = {each.name: each.default for each in build_commands("agent").commands["agent"].params}
+    names = (flags.keys() & AgentConfig.__dataclass_fields__.keys()) - {"work_dir"}
+    assert len(names) >= 10
+    assert AgentConfig("w", **{name: flags[name] for name in names}) == AgentConfig("w")
+
+
+def test_each_of_several_errors_is_marked_as_offerds():
+    assert remark("a\nb\n  more of b") == "offerd: a\nofferd: b\n  more of b"
+
+
+def test_what_tasks_write_later_is_never_taken_for_a_repeated_complaint(capfd):
+    pieces = [Output(f"j.{n}", b"", text) for n in (0, 1) for text in (b"a\n", b"offerd: b\n")]
+    Screen().relay(pieces, is_array=True)
+    assert capfd.readouterr().err == "a\nofferd: b\n" * 2
 
 
 def test_every_command_that_reports_takes_json():
@@ -35,9 +73,12 @@ def test_every_command_that_reports_takes_json():
     assert set(lacking("offerd", build_commands())) == {"master", "agent", "dev", "perf-collector"}
 
 
-@pytest.mark.parametrize(("typed", "meant"), [("agnets", "agents"), ("run --cuont 2 x", "--count")])
-def test_a_typo_gets_a_suggestion(cluster, typed, meant):
-    assert meant in refusal(cluster.cli(*typed.split()))
+@pytest.mark.parametrize(
+    ("typed", "meant"),
+    [("agnets", "agents"), ("run --cuont 2 x", "--count"), ("status", "offerd ps")],
+)
+def test_a_typo_gets_a_suggestion(typed, meant):
+    assert meant in refusal(offerd(*typed.split()))
 
 
 def test_a_table_aligns_wide_letters_and_spells_out_control_characters(capsys):
@@ -56,7 +97,7 @@ def test_a_table_never_cuts_an_id(capsys, monkeypatch):
 
 
 def test_an_endless_line_is_not_held_back(capfd):
-    Screen().relay([Output("j.0", b"x" * (LONGEST_LINE_BYTES + 1), b"held")], whole_lines=True)
+    Screen().relay([Output("j.0", b"x" * (LONGEST_LINE_BYTES + 1), b"held")], is_array=True)
     captured = capfd.readouterr()
     assert (len(captured.out), captured.err) == (LONGEST_LINE_BYTES + 1, "")
 
@@ -68,3 +109,10 @@ def test_durations():
 
 def test_sizes():
     assert [amount("mem", mib) for mib in (0, 512, 2560, 2**21)] == ["0", "512M", "2.5G", "2T"]
+
+
+def test_a_transcript_is_bounded():
+    pieces = [Output("j.1", b"abc", b""), Output("j.0", b"d", b"ef"), Output("j.1", b"g", b"")]
+    kept = [(each.stdout, each.stderr, each.truncated) for each in transcribe(pieces, 5)]
+    assert kept == [(b"d", b"e", True), (b"abc", b"", True)]
+    assert not any(each.truncated for each in transcribe(pieces, 7))

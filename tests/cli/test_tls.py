@@ -1,7 +1,6 @@
 """`offerd init`, and TLS on both listeners."""
 
 import json
-import socket
 import ssl
 import subprocess
 import urllib.request
@@ -14,13 +13,8 @@ from offerd.master.access import setup
 from offerd.master.access.certificates import make_authority, make_server
 from offerd.master.access.tls import load_tls
 from offerd.master.config import TlsSettings
-from tests.cli.shell import refusal
-from tests.live import Cluster, program
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
+from tests.cli.shell import Site, refusal
+from tests.live import free_ports, program
 
 
 def health(url, ca):
@@ -40,17 +34,15 @@ def complaint(connection):
 @pytest.fixture(scope="module")
 def secured(tmp_path_factory):
     """A master set up by `init`, and an agent that has only the file that `init` wrote."""
-    cluster = Cluster(tmp_path_factory.mktemp("tls"))
+    cluster = Site(tmp_path_factory.mktemp("tls"))
     home, copied = cluster.connection_file.parent, cluster.directory / "copied.toml"
-    try:
-        made = cluster.cli("init", home, "--host", "localhost", "--port", free_port())
+    with cluster:
+        made = cluster.cli("init", home, "--host", "localhost", "--port", *free_ports(1))
         assert "offerd master --data-dir" in made.stdout, made.stderr
         copied.write_bytes((home / "agent.toml").read_bytes())
         cluster.start_master()
         cluster.start_agent("a1", "cpus:1;mem:1024", "--connection", copied)
         yield cluster
-    finally:
-        cluster.stop()
 
 
 async def test_one_step_secures_both_listeners_and_every_kind_of_peer(secured):
@@ -99,7 +91,7 @@ def test_ones_own_certificate_works_for_its_own_names_alone(cluster, tmp_path):
 @pytest.mark.parametrize("flag", ["--listen", "--http"])
 def test_no_listener_goes_beyond_loopback_without_tls(cluster, tmp_path, flag):
     flags = {"--listen": "127.0.0.1:0", "--http": "127.0.0.1:0", flag: "0.0.0.0:0"}
-    result = cluster.cli("master", "--data-dir", tmp_path / "m", *sum(flags.items(), ()))
+    result = cluster.process("master", "--data-dir", tmp_path / "m", *sum(flags.items(), ()))
     assert f"{flag} 0.0.0.0:0 is beyond loopback" in refusal(result)
     assert "offerd init" in result.stderr
 
@@ -120,15 +112,27 @@ def test_renewal_adds_hosts_under_the_same_authority(cluster, tmp_path):
     subprocess.run(verify, cwd=home / "tls", check=True, capture_output=True)
 
 
+def test_init_prints_commands_that_follow_one_layout(cluster, tmp_path):
+    text = cluster.cli("init", tmp_path / "m", "--host", "head").stdout
+    assert "--listen 0.0.0.0:7050 --http 0.0.0.0:7080\n" in text
+    assert "sudo offerd agent --connection agent.toml --work-dir /var/lib/offerd/agent\n" in text
+    assert "older copies" not in text
+    Connection(("127.0.0.1:7050",), "old").write(tmp_path / "connection.toml")
+    assert "older copies" in cluster.cli("init", tmp_path, "--host", "head").stdout
+    assert "drop --all-masters" in refusal(
+        cluster.cli("init", tmp_path, "--renew", "--all-masters")
+    )
+
+
 def test_init_can_list_every_master(cluster, tmp_path):
-    cluster.cli("init", tmp_path / "m", "--host", "m1,m2", "--all-masters", check=True)
+    cluster.cli("init", tmp_path / "m", "--host", "m1,m2", "--all-masters")
     assert Connection.read(tmp_path / "m/agent.toml").masters == ("m1:7050", "m2:7050")
 
 
 def test_a_name_that_the_certificate_lacks_cannot_be_advertised(cluster, tmp_path):
     setup.initialize(home := tmp_path / "m", ["head"], 7050)
     ports = "--listen", "127.0.0.1:0", "--http", "127.0.0.1:0"
-    result = cluster.cli("master", "--data-dir", home, *ports, "--advertise", "haed")
+    result = cluster.process("master", "--data-dir", home, *ports, "--advertise", "haed")
     assert "which is for head, localhost" in refusal(result)
     tls = replace(load_tls(TlsSettings(), home), hosts=["*.lab.org", "::1"])
     names = "M1.lab.org.", "0::1", "lab.org", "a.b.lab.org"

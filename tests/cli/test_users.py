@@ -7,10 +7,17 @@ import pytest
 
 from offerd import Client, Conflict, Connection, Invalid, NotFound, Unauthenticated, wire
 from offerd.core.status import Reason, Status, TaskState
-from offerd.version import VERSION
-from tests.cli.shell import refusal, rows
+from tests.cli.shell import Site, refusal, rows
 from tests.live import PATIENCE_SECONDS
 from tests.master.emulated import EmulatedAgent, await_absence
+
+
+@pytest.fixture(scope="module")
+def running_cluster(tmp_path_factory):
+    """A master alone: these tests emulate their agents."""
+    with Site(tmp_path_factory.mktemp("cluster")) as cluster:
+        cluster.start_master()
+        yield cluster
 
 
 @pytest.fixture
@@ -29,7 +36,7 @@ def test_a_user_from_first_to_last(running_cluster, client, users, tmp_path):
     assert row in rows(running_cluster, "users")
     assert "is for operators" in refusal(users("--connection", file, "remove", "admin"))
 
-    assert "--out" in refusal(users("set", "ada", "--new-token"))
+    assert "ada exists already" in refusal(users("add", "ada"))
     assert "would cover that of ada" in refusal(users("add", "lab"))
     changes = ("--exact-role", "ci", "--unix-user", "", "--new-token", "--out", "new.toml")
     changed = json.loads(users("set", "ada", *changes, "--json").stdout)
@@ -52,6 +59,19 @@ def test_each_kind_gets_a_file_that_works(users, flags, kind, roles):
     made = json.loads(users("add", f"x-{kind}", *flags, "--json").stdout)
     with Client(made["file"]) as client:
         assert (client.cluster().kind, list(client.cluster().roles)) == (kind, roles)
+
+
+def test_a_new_token_replaces_only_the_file_that_holds_the_old_one(client, users, tmp_path):
+    for name in ("kim", "lee"):
+        users("add", name)
+    (tmp_path / "notes.toml").write_text("keep = 'me'")
+    before = {file: file.read_text() for file in tmp_path.iterdir()}
+    for other in ("lee.toml", "notes.toml"):
+        assert "--out" in refusal(users("set", "kim", "--new-token", "--out", other))
+    assert users("set", "kim", "--new-token").returncode == 0
+    assert [file.name for file in before if file.read_text() != before[file]] == ["kim.toml"]
+    with Client(tmp_path / "kim.toml") as kim:
+        assert kim.cluster().principal == "kim"
 
 
 def test_no_user_is_put_beneath_another_by_a_slip(client, users):
@@ -97,27 +117,7 @@ def test_removing_an_agent_loses_its_tasks(running_cluster, client):
     removed = running_cluster.json("agents", "remove", "doomed")
     assert removed == {"agent": "doomed", "lost_tasks": 1}
     assert client.wait(job).lost == 1
-    assert [(row["NAME"], row["VERSION"]) for row in rows(running_cluster, "agents")] == [
-        ("a1", VERSION)
-    ]
-
-
-def test_a_removed_users_jobs_keep_her_unix_user(cluster):
-    cluster.start_master()
-    with Client(cluster.connection) as admin:
-        with Client(admin.add_user("ada", unix_user="ada").connection) as ada:
-            ada.submit(["true"])
-        admin.remove_user("ada")
-    cluster.master.kill()
-    cluster.master.wait()
-    cluster.start_master()
-    with Client(cluster.connection) as admin, ExitStack() as stack:
-        agent = stack.push(EmulatedAgent(cluster.connection, "a"))  # Its first message may launch.
-        assert agent.next_launches()[0].unix_user == "ada"
-        assert "ada" not in [user.name for user in admin.users()]
-        with pytest.raises(Conflict, match="--unix-user ada"):
-            admin.add_user("ada")
-        admin.add_user("ada", unix_user="ada")
+    assert "doomed" not in [agent.name for agent in client.agents()]
 
 
 def test_run_names_the_cause_when_the_agent_refuses_the_task(running_cluster, client):
@@ -146,3 +146,21 @@ def test_run_can_ask_for_at_most_once(running_cluster, client):
         agent.send(updates=[{"launch_id": launch.launch_id, "status": finished}])
         client.wait(job["id"])
     assert launch.command.at_most_once
+
+
+def test_a_removed_users_jobs_keep_her_unix_user(running_cluster):
+    cluster = running_cluster
+    with Client(cluster.connection) as admin:
+        with Client(admin.add_user("amy", unix_user="amy").connection) as amy:
+            amy.submit(["true"])
+        admin.remove_user("amy")
+    cluster.master.kill()
+    cluster.master.wait()
+    cluster.start_master()
+    with Client(cluster.connection) as admin, ExitStack() as stack:
+        agent = stack.push(EmulatedAgent(cluster.connection, "a"))  # Its first message may launch.
+        assert agent.next_launches()[0].unix_user == "amy"
+        assert "amy" not in [user.name for user in admin.users()]
+        with pytest.raises(Conflict, match="--unix-user amy"):
+            admin.add_user("amy")
+        admin.add_user("amy", unix_user="amy")

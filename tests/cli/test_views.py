@@ -4,7 +4,8 @@ import time
 
 import pytest
 
-from offerd.cli.ps import PS_ROWS
+from offerd.cli.options import LISTED_ROWS
+from offerd.version import VERSION
 from tests.cli.shell import refusal, rows
 from tests.live import OFFERD, wait_until
 
@@ -21,7 +22,7 @@ def sleeper(client):
 
 
 def imported(cluster, *arguments):
-    result = cluster.cli(*arguments, env=cluster.env | {"PYTHONPROFILEIMPORTTIME": "1"})
+    result = cluster.process(*arguments, env=cluster.env | {"PYTHONPROFILEIMPORTTIME": "1"})
     assert result.returncode == 0
     return {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
 
@@ -42,11 +43,11 @@ def test_ps(running_cluster, client, sleeper):
 
 
 def test_ps_cuts_a_long_table_but_never_json(running_cluster, client):
-    job_id = client.submit(["true"], cpus=99, count=PS_ROWS + 1200)
+    job_id = client.submit(["true"], cpus=99, count=LISTED_ROWS + 1200)
     lines = running_cluster.cli("ps", job_id).stdout.splitlines()
-    assert (len(lines), lines[-1]) == (1 + PS_ROWS + 1, "and 1,200 more; --all lists them")
-    assert len(rows(running_cluster, "ps", "--all", job_id)) == PS_ROWS + 1200
-    assert len(running_cluster.json("ps", job_id)) == PS_ROWS + 1200
+    assert (len(lines), lines[-1]) == (1 + LISTED_ROWS + 1, "and 1,200 more; --all lists them")
+    assert len(rows(running_cluster, "ps", "--all", job_id)) == LISTED_ROWS + 1200
+    assert len(running_cluster.json("ps", job_id)) == LISTED_ROWS + 1200
 
 
 def test_a_long_name_is_cut_to_the_terminal_and_stays_text(running_cluster, client):
@@ -54,6 +55,7 @@ def test_a_long_name_is_cut_to_the_terminal_and_stays_text(running_cluster, clie
     table = running_cluster.cli("ps", job_id, env=running_cluster.env | {"COLUMNS": "80"}).stdout
     assert max(map(len, table.splitlines())) <= 80
     assert f"{job_id}  [bold]x[/bold]y" in table
+    assert "y" * 150 in running_cluster.cli("ps", job_id).stdout  # A pipe has no width.
 
 
 def test_agents(running_cluster, sleeper):
@@ -62,6 +64,7 @@ def test_agents(running_cluster, sleeper):
     assert (agent["total"]["cpus"], agent["allocated"]) == (4, {"cpus": 1.5, "mem": 512})
     [row] = rows(running_cluster, "agents")
     assert (row["NAME"], row["CPUS"], row["MEM"]) == ("a1", "1.5/4", "512M/4G")
+    assert row["VERSION"] == VERSION
 
 
 def test_frameworks(running_cluster, sleeper):
@@ -96,9 +99,16 @@ def test_explain_a_job(running_cluster, client):
     explanation = running_cluster.json("explain", job_id)
     assert (explanation["pending"], explanation["rejected"]) == (3, {"resources": 1})
     text = running_cluster.cli("explain", job_id).stdout
-    assert "99 cpus" in text
+    assert "99 cpus, 512 MiB mem, in the default role" in text
     assert explanation["advice"][0] in text
     assert "not both" in refusal(running_cluster.cli("explain", job_id, "--cpus", 1))
+
+
+def test_jobs_says_why_a_service_finds_no_room(running_cluster, client):
+    job_id = client.submit(["true"], cpus=99, replicas=1)
+    [row] = rows(running_cluster, "jobs", job_id)
+    assert row["NOTE"] == f"resources: {client.explain(job_id).rejections[0].details[0].message}"
+    client.kill(job_id)
 
 
 def test_ids_may_be_cut_until_they_are_ambiguous(running_cluster, client):

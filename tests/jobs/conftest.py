@@ -5,27 +5,26 @@ from pathlib import Path
 import pytest
 
 from offerd import Client
-from tests.live import Cluster, free_ports
+from tests.cli.shell import Site
+from tests.live import free_ports
 
 
-@pytest.fixture(scope="package")
+@pytest.fixture(scope="module")
 def site(tmp_path_factory):
     """Two agents that share every path, and a user whose connection is in its usual place."""
-    cluster = Cluster(tmp_path_factory.mktemp("site"))
+    cluster = Site(tmp_path_factory.mktemp("site"))
     config = cluster.directory / "config"
     (config / "offerd").mkdir(parents=True)
     (config / "offerd" / "connection.toml").symlink_to(cluster.connection_file)
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
     cluster.env |= {"PATH": path, "XDG_CONFIG_HOME": str(config)}
-    try:
+    with cluster:
         cluster.start_master('shared_paths = ["/"]')
         ports = [f"{port}-{port}" for port in sorted(free_ports(8))]
         for name, own in (("a1", ports[:4]), ("a2", ports[4:])):
             resources = f"cpus:4;mem:4096;ports:[{','.join(own)}]"
             cluster.start_agent(name, resources, "--hostname", "127.0.0.1")
         yield cluster
-    finally:
-        cluster.stop()
 
 
 @pytest.fixture

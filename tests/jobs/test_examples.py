@@ -8,6 +8,7 @@ import sys
 from tests.live import ROOT, wait_until
 
 EXAMPLES = ROOT / "examples" / "jobs"
+TRIALS = 30  # Of its 500. This is more than run at a time.
 
 
 def succeed(site, directory, *arguments):
@@ -24,6 +25,8 @@ def python(site, script):
 
 def test_a_sweep_ships_its_script_and_a_summary_follows_it(site, client, tmp_path):
     work = shutil.copytree(EXAMPLES / "sweep", tmp_path / "sweep")
+    job_file = work / "sweep.toml"
+    job_file.write_text(job_file.read_text().replace("count = 500", f"count = {TRIALS}"))
     sweep = succeed(site, work, "submit", "sweep.toml")
     summary = succeed(site, work, "submit", "summary.toml")
     (work / "trial.py").unlink()  # Only the shipped copy is left.
@@ -33,11 +36,11 @@ def test_a_sweep_ships_its_script_and_a_summary_follows_it(site, client, tmp_pat
 
     succeed(site, work, "fetch", "sweep", "--into", "results")
     succeed(site, work, "fetch", "summary")
-    trials = [(work / f"results/{i}/result.csv").read_text().split(",") for i in range(500)]
-    assert len({(rate, momentum) for rate, momentum, _ in trials}) == 500
+    trials = [(work / f"results/{i}/result.csv").read_text().split(",") for i in range(TRIALS)]
+    assert len({(rate, momentum) for rate, momentum, _ in trials}) == TRIALS
     rate, momentum, _ = min(trials, key=lambda trial: float(trial[2]))
     best = (work / "best.txt").read_text()
-    assert best.startswith(f"best of 500 trials: rate {rate}, momentum {momentum},")
+    assert best.startswith(f"best of {TRIALS} trials: rate {rate}, momentum {momentum},")
 
 
 def test_a_service_keeps_answering_through_drains(site, client):

@@ -50,6 +50,18 @@ def test_a_dry_run_shows_the_placement_and_queues_nothing(site, client, job_file
     assert client.jobs().total == before
 
 
+def test_a_dry_run_shows_what_is_shipped(site, job_file, tmp_path):
+    file = job_file("command = 'true'\nship = 'code'\nexclude = '*.log'")
+    (code := tmp_path / "code" / "lib").mkdir(parents=True)
+    for name in ("a.py", "b.log", "secret"):
+        (code / name).write_text("x" * 1500)
+    (code.parent / ".offerdignore").write_text("secret")
+    last = site.cli("submit", "--dry-run", file).stdout.splitlines()[-1]
+    assert last == f"Ships 1 file, 1.5 kB, from {code.parent}: lib/a.py"
+    shipped = site.json("submit", "--dry-run", file)["shipped"]
+    assert shipped == [{"path": "lib/a.py", "size_bytes": 1500}]
+
+
 def test_a_key_makes_resubmission_safe(site, client, job_file):
     file = job_file("command = 'true'\nship = '.'")
     first, second = (site.json("submit", file, "--key", "nightly") for _ in range(2))

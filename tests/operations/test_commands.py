@@ -2,20 +2,29 @@
 
 import asyncio
 import json
+from datetime import UTC, datetime, timedelta
 
 import pytest
 
 from offerd import Client, DrainNotice, Framework
 from offerd.cli.scale_down import print_advice
 from offerd.views import ScaleDownAdvice, Verdict
-from tests.cli.shell import refusal
+from tests.cli.shell import Site, refusal
 from tests.live import wait_until
 from tests.sdk.support import FOREVER, SMALL, next_event
 
 
 @pytest.fixture(scope="module")
+def running_cluster(tmp_path_factory):
+    with Site(tmp_path_factory.mktemp("cluster")) as cluster:
+        cluster.start_master()
+        for name in ("a1", "a2"):
+            cluster.start_agent(name)
+        yield cluster
+
+
+@pytest.fixture(scope="module")
 def client(running_cluster):
-    running_cluster.start_agent("a2")
     with Client(running_cluster.connection) as client:
         yield client
 
@@ -49,6 +58,23 @@ def test_a_cluster_is_snapshot_shrunk_and_accounted_for(running_cluster, client,
     assert row.tasks == 3
     assert row.booked["mem"] == pytest.approx(1024 * row.booked["cpus"])
     assert cli("usage", "--since", "30d").stdout.splitlines()[1].split()[:3] == ["*", row.user, "3"]
+
+
+def test_usage_can_start_at_a_date(running_cluster):
+    day = datetime.now(UTC).replace(hour=0, minute=0, second=0, microsecond=0) - timedelta(days=9)
+    assert running_cluster.json("usage", "--since", day.date())["since_at"] == day.timestamp()
+    assert "has not begun" in refusal(running_cluster.cli("usage", "--since", "2999-01-01"))
+    assert "--since: " in refusal(running_cluster.cli("usage", "--since", "01/12/2026"))
+
+
+def test_an_import_asks_for_the_old_tokens_only_where_they_are_missing(running_cluster, tmp_path):
+    cli, backup, new = running_cluster.cli, tmp_path / "backup.json", tmp_path / "new"
+    old = running_cluster.connection_file.parent
+    assert cli("state", "export", backup, "--data-dir", old).stderr.endswith(" 2 tokens\n")
+    assert "copy connection.toml" in cli("state", "import", backup, "--data-dir", new).stderr
+    running_cluster.connection.write(new / "connection.toml")
+    [told] = cli("state", "import", backup, "--data-dir", new, "--overwrite").stderr.splitlines()
+    assert told.startswith("offerd: imported 2 agents")
 
 
 def test_a_framework_hears_of_a_drain_and_of_its_end(running_cluster, client):

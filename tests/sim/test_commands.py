@@ -1,21 +1,16 @@
 import json
-import subprocess
 import sys
 
 import pytest
 
 from offerd.cli.simulate import simulate
 from offerd.errors import Invalid
-from tests.live import OFFERD, PATIENCE_SECONDS, ROOT
+from tests.cli.shell import offerd
+from tests.live import ROOT
 
 DRF = ROOT / "examples" / "scenarios" / "drf.toml"
 NODES, PODS = (ROOT / "tests" / "sim" / "data" / name for name in ("nodes.csv", "pods.csv"))
 SWF = NODES.with_name("jobs.swf")
-
-
-def offerd(*arguments):
-    command = [*OFFERD, *map(str, arguments)]
-    return subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE_SECONDS)
 
 
 def test_simulate_prints_the_fixed_json():
@@ -30,16 +25,16 @@ def test_simulate_tells_people_why_work_waits(tmp_path):
     scenario = tmp_path / "s.toml"
     scenario.write_text(DRF.read_text().replace('"B"', '"[red]B"').replace("cpus:3", "cpus:10"))
     lines = [" ".join(line.split()) for line in offerd("simulate", scenario).stdout.splitlines()]
+    assert lines[0] == "Once everything that can start at once has started:"
     assert "[red]B 0 0 100 0.0% -" in lines
     assert "resources (host): too small: has 9 cpus, and the task needs 10" in lines
 
 
-def test_replay_prints_json_and_keeps_its_progress_bar_apart():
+def test_replay_prints_json_alone():
     result = offerd("replay", "openb", NODES, PODS, "--json", "--speedup", 10, "--scorer", "spread")
     counts = {"jobs": 5, "finished": 4, "unplaceable": 1}
     figures = {"wait_mean_s": 24.5, "wait_p99_s": 98, "utilization": 0.85}
     assert json.loads(result.stdout).items() >= (counts | figures).items()
-    assert "4/4" in result.stderr
 
 
 def test_an_swf_replay_prints_json_and_writes_its_report(tmp_path):
@@ -57,7 +52,7 @@ def test_a_report_that_cannot_be_made_is_refused_before_the_run(tmp_path, monkey
     with pytest.raises(Invalid, match=r"cannot write .*: No such file or directory"):
         simulate(scenario, page=tmp_path / "absent" / "report.html")
     monkeypatch.setitem(sys.modules, "matplotlib", None)
-    with pytest.raises(Invalid, match=r"pip install 'offerd\[report\]'"):
+    with pytest.raises(Invalid, match=r"pip install '\.\[report\]'"):
         simulate(scenario, page=tmp_path / "report.html")
     assert list(tmp_path.iterdir()) == [scenario]
 
@@ -71,6 +66,7 @@ def test_replay_prints_a_table():
     ("arguments", "message"),
     [
         (["simulate", NODES], "is not valid TOML"),
+        (["simulate", ROOT / "examples/jobs/sweep/sweep.toml"], "is a job file"),
         (["replay", "openb", PODS, NODES], "give the nodes first"),
         (["replay", "openb", NODES, "absent.csv"], "cannot read absent.csv"),
         (["replay", "openb", NODES, PODS, "--scorer", "pak"], "did you mean 'pack'?"),

@@ -3,6 +3,7 @@
 import gc
 import os
 import sys
+from collections.abc import Sequence
 from importlib import import_module
 from typing import Annotated, Any, cast
 
@@ -13,45 +14,62 @@ from offerd.cli.text import say
 from offerd.errors import OfferdError
 from offerd.version import VERSION
 
-# The sections of the help, in its order, and the module in which each command lives.
+# The help's sections, in its order. Each command lives in the module of its name.
 _SECTIONS = {
-    "Start a cluster": {
-        **{name: name for name in ("demo", "dev", "init", "master", "agent")},
-        "perf-collector": "perf_collector",
-    },
-    "Run jobs": {
-        "run": "jobs",
-        "submit": "submit",
-        "jobs": "submit",
-        "ps": "ps",
-        "explain": "explain",
-        "logs": "jobs",
-        "wait": "jobs",
-        "fetch": "fetch",
-        "scale": "submit",
-        "rerun": "submit",
-        "kill": "jobs",
-    },
-    "Look at the cluster": {
-        "agents": "hosts",
-        "frameworks": "frameworks",
-        "roles": "roles",
-        "pools": "hosts",
-        "relations": "frameworks",
-        "usage": "usage",
-    },
-    "Operate it": {
-        "drain": "drain",
-        "undrain": "drain",
-        "scale-down": "scale_down",
-        "users": "users",
-        "audit": "users",
-        "state": "state",
-    },
-    "Simulate": {"simulate": "simulate", "replay": "simulate", "snapshot": "snapshot"},
+    "Start a cluster": "demo dev init master agent",
+    "Run jobs": "run submit jobs ps explain logs wait fetch scale rerun kill",
+    "Look at the cluster": "agents frameworks roles pools relations usage",
+    "Operate it": "drain undrain scale-down users audit state perf-collector",
+    "Simulate": "simulate replay snapshot",
 }
-_HOMES = {name: module for homes in _SECTIONS.values() for name, module in homes.items()}
+_SECTION_OF = {name: section for section, names in _SECTIONS.items() for name in names.split()}
+_LIVES_WITH = {"undrain": "drain", "replay": "simulate"}
+_GUESSES_AT_A_LISTING = ("status", "list", "ls", "queue", "info")
 _YOUNG_OBJECTS = 200_000  # Imports make many, and no garbage. Scanning them would only take time.
+
+
+def main() -> None:
+    gc.set_threshold(_YOUNG_OBJECTS)
+    try:
+        execute(sys.argv[1:])
+    finally:
+        gc.freeze()  # Or the exit would scan every object, several times.
+
+
+def execute(words: Sequence[str]) -> None:
+    """Run a command line, and exit. Its context's `obj` is the caller's own environment."""
+    environment = dict(os.environ)
+    # We do no linear algebra, for which NumPy and SciPy would each spin a thread on every core.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    wanted = words[0] if words else ""
+    if wanted in _GUESSES_AT_A_LISTING:
+        say(f"there is no command {wanted!r}; try `offerd ps`, `offerd jobs` or `offerd agents`")
+        sys.exit(2)
+    try:
+        build_commands(wanted)(words, prog_name="offerd", obj=environment)
+    except OfferdError as error:
+        say(str(error))
+        sys.exit(1)
+
+
+def build_commands(wanted: str = "") -> TyperGroup:
+    """Gather every command. One that is `wanted` loads only its own module, and answers sooner."""
+    app = typer.Typer(
+        help="Share hosts among frameworks by safe, fair resource offers.",
+        callback=_take_global_flags,
+        no_args_is_help=True,
+        context_settings={"help_option_names": ["--help", "-h"]},
+    )
+    names = [wanted] if wanted in _SECTION_OF else list(_SECTION_OF)
+    for module in {_LIVES_WITH.get(name, name).replace("-", "_") for name in names}:
+        app.add_typer(import_module(f"{__name__}.{module}").commands)
+    root = cast(TyperGroup, typer.main.get_command(app))
+    loaded = cast(dict[str, Any], root.commands)
+    root.commands = {name: loaded[name] for name in names}
+    for name in names:
+        loaded[name].rich_help_panel = _SECTION_OF[name]
+    _hide_python_types(root, None)
+    return root
 
 
 def _print_version(wanted: bool) -> None:
@@ -71,46 +89,16 @@ def _take_global_flags(
     pass
 
 
-def build_commands(wanted: str = "") -> TyperGroup:
-    """Gather every command. One that is `wanted` loads only its own module, and answers sooner."""
-    app = typer.Typer(
-        help="Share hosts among frameworks by safe, fair resource offers.",
-        callback=_take_global_flags,
-        no_args_is_help=True,
-        context_settings={"help_option_names": ["--help", "-h"]},
-    )
-    for module in [_HOMES[wanted]] if wanted in _HOMES else dict.fromkeys(_HOMES.values()):
-        app.add_typer(import_module(f"{__name__}.{module}").commands)
-    root = cast(TyperGroup, typer.main.get_command(app))
-    loaded, root.commands = cast(dict[str, Any], root.commands), {}
-    for section, homes in _SECTIONS.items():
-        for name in filter(loaded.get, homes):
-            loaded[name].rich_help_panel = section
-            root.commands[name] = loaded[name]
-    _hide_switch_types(root, None)
-    return root
-
-
-def _hide_switch_types(command: Any, parent: typer.Context | None) -> None:
-    """Typer would show `<bool>` beside each switch, its own too, as if it took a value."""
+def _hide_python_types(command: Any, parent: typer.Context | None) -> None:
+    """Typer would show `<bool>` beside each switch, and an argument as `{ID}` and `<str>`."""
     context = typer.Context(command, parent, **command.context_settings)
     for parameter in command.get_params(context):
-        if getattr(parameter, "is_flag", False):
+        if parameter.param_type_name == "argument":
+            name = parameter.metavar + ("..." if parameter.nargs != 1 else "")
+            usage = name if parameter.required else f"[{name}]"
+            parameter.get_usage_pieces = lambda ctx, usage=usage: [usage]
+            parameter.display_type_rich = lambda ctx: None
+        elif parameter.is_flag:
             parameter.metavar = ""
     for child in getattr(command, "commands", {}).values():
-        _hide_switch_types(child, context)
-
-
-def main() -> None:
-    wanted = sys.argv[1] if sys.argv[1:] else ""
-    gc.set_threshold(_YOUNG_OBJECTS)
-    if wanted not in ("run", "submit"):  # They would pass it on to tasks.
-        # We do no linear algebra, for which NumPy and SciPy would each spin a thread on every core.
-        os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-    try:
-        build_commands(wanted)(prog_name="offerd")
-    except OfferdError as error:
-        say(str(error))
-        sys.exit(1)
-    finally:
-        gc.freeze()  # Or the exit would scan every object, several times.
+        _hide_python_types(child, context)

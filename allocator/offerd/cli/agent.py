@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from offerd.cli.options import ConnectionFlag, LogLevel, LogLevelFlag
+from offerd.cli.options import ConnectionFlag, LogLevel, LogLevelFlag, duration_flag
 
 commands = typer.Typer()
 
@@ -21,12 +21,17 @@ class Isolation(StrEnum):
 def agent(
     work_dir: Annotated[
         Path,
-        typer.Option(metavar="DIR", help="Holds the agent's identity, sandboxes and task output."),
+        typer.Option(
+            metavar="DIR",
+            help="Holds its identity, sandboxes and task output, as in /var/lib/offerd/agent.",
+        ),
     ],
     name: Annotated[
         str,
         typer.Option(
-            "--name", metavar="NAME", help="Unique in the cluster. Default: the host's name."
+            "--name",
+            metavar="NAME",
+            help="The agent's name, unique in the cluster. Default: the host's name.",
         ),
     ] = "",
     hostname: Annotated[
@@ -39,10 +44,16 @@ def agent(
     ] = "",
     resources: Annotated[
         str,
-        typer.Option(metavar="TEXT", help="Such as 'cpus:4;mem:8G'. What it omits is detected."),
+        typer.Option(
+            metavar="TEXT",
+            help="What it offers, as in 'cpus:4;mem:8G'. What this omits is detected.",
+        ),
     ] = "",
     attributes: Annotated[
-        str, typer.Option(metavar="TEXT", help="Such as 'rack:r1;os:linux'.")
+        str,
+        typer.Option(
+            metavar="TEXT", help="Facts for constraints to match, as in 'rack:r1;os:linux'."
+        ),
     ] = "",
     task_user: Annotated[
         str,
@@ -73,13 +84,13 @@ def agent(
     ] = "128M",
     keep_for: Annotated[
         str,
-        typer.Option(metavar="DURATION", help="How long an ended task's sandbox and output stay."),
+        duration_flag("How long an ended task's sandbox and output stay."),
     ] = "7d",
     keep_size: Annotated[
         str,
         typer.Option(
             metavar="SIZE",
-            help="The most that those of all ended tasks take up. The oldest go. "
+            help="The most that ended tasks' sandboxes and output take up. The oldest go. "
             "Default: a fifth of the filesystem.",
         ),
     ] = "",
@@ -102,15 +113,15 @@ def agent(
 
     start_logging(log_level)
     config = AgentConfig(
-        work_dir,
-        name,
-        resources,
-        attributes,
-        hostname,
-        max_output,
-        task_user,
-        keep_for,
-        keep_size,
+        work_dir=work_dir,
+        name=name,
+        resources=resources,
+        attributes=attributes,
+        hostname=hostname,
+        max_output=max_output,
+        task_user=task_user,
+        keep_for=keep_for,
+        keep_size=keep_size,
         collector=collector,
         isolation=isolation,
         max_processes=max_processes,

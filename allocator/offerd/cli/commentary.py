@@ -10,8 +10,9 @@ from offerd.cli.explanation import explain_briefly
 from offerd.cli.screen import Screen
 from offerd.cli.sizing import memory_advice, sizing_advice
 from offerd.cli.text import duration, plural
+from offerd.cli.waiting import held_back, lack_of_room
 from offerd.core.rules import MAX_GANG
-from offerd.core.status import Reason
+from offerd.core.status import Reason, Status
 from offerd.errors import OfferdError
 
 if TYPE_CHECKING:
@@ -40,20 +41,21 @@ class Commentary:
         self._pending: int | None = None
         self._explain_seconds = FIRST_EXPLAIN_SECONDS
         self._explain_at = 0.0
-        self._reason: object = None
-        self._examined: Progress | None = None
-        self._examine_at = self._started_at + ATTEMPT_SECONDS
+        self._told_cause: object = None
+        self._sought_attempts_in: Progress | None = None
+        self._seek_attempts_at = self._started_at + ATTEMPT_SECONDS
         self._told_attempts: dict[str, int] = {}
 
     def update(self, progress: Progress) -> None:
         """Call this on any news, and now and then without."""
         now = time.monotonic()
-        if progress is not self._examined and now >= self._examine_at:
-            self._examined, self._examine_at = progress, now + ATTEMPT_SECONDS
+        if progress is not self._sought_attempts_in and now >= self._seek_attempts_at:
+            self._sought_attempts_in = progress
+            self._seek_attempts_at = now + ATTEMPT_SECONDS
             self._tell_of_attempts(progress)
         if progress.pending != self._pending:  # The queue moves, so nothing is stuck yet.
-            if self._reason and progress.total == 1 and progress.running:
-                self._screen.say(f"{progress.id} starts, after {self._elapsed()}")
+            if self._told_cause and progress.total == 1 and progress.running:
+                self._screen.say(f"{progress.id} has started")
             self._pending = progress.pending
             self._explain_at = now + self._explain_seconds
         elif progress.pending and now >= self._explain_at:
@@ -65,11 +67,11 @@ class Commentary:
 
     def conclude(self, progress: Progress, output_was_read: bool) -> None:
         self._tell_of_attempts(progress)
-        self._tell_of_outcome(progress, output_was_read)
-        failure = progress.first_failure
-        if failure and failure.reason == Reason.OUT_OF_MEMORY:
-            self._screen.say(f"{progress.id} ran out of memory: {memory_advice(progress)}")
-        elif self._screen.is_watched and (advice := sizing_advice(progress)):
+        if progress.total > 1:
+            self._tell_of_array(progress, output_was_read)
+        elif outcome := _lone_outcome(progress, output_was_read):
+            self._screen.say(f"{progress.id} {outcome}")
+        if self._screen.is_watched and (advice := sizing_advice(progress)):
             self._screen.say(advice)
 
     def _tell_of_attempts(self, progress: Progress) -> None:
@@ -89,24 +91,25 @@ class Commentary:
                         f"it runs again, as attempt {run.number + 1}"
                     )
 
-    def _tell_of_outcome(self, progress: Progress, output_was_read: bool) -> None:
+    def _tell_of_array(self, progress: Progress, output_was_read: bool) -> None:
+        self._screen.say(f"{progress.id}: {_counts(progress)}{self._time_taken(progress)}")
         failure = progress.first_failure
-        # An exit code is the task's own word, and the agent puts a failed start in its stderr.
-        self_evident = (Reason.EXITED, Reason.START_FAILED) if output_was_read else (Reason.EXITED,)
-        if progress.total > 1:
-            self._screen.say(f"{progress.id}: {_counts(progress)}, in {self._elapsed()}")
-            if failure and progress.failed + progress.lost:
-                more = f"`offerd ps {progress.id}` lists them all"
-                self._screen.say(f"the first failure: {failure.message}; {more}")
-            if progress.killed:
-                self._tell_of_stops(progress)
-        elif failure and failure.reason in STOPPED_BY_OFFERD:
-            self._screen.say(f"{progress.id} was killed: {failure.message}")
-        elif progress.killed:
-            self._screen.say(f"{progress.id} was killed")
-        elif failure and failure.reason not in self_evident:
-            verb = "was lost" if progress.lost else "failed"
-            self._screen.say(f"{progress.id} {verb}: {failure.message}")
+        if failure and progress.failed + progress.lost:
+            is_told = output_was_read and failure.reason == Reason.START_FAILED
+            first = "" if is_told else f"the first failure: {_cause(progress, failure)}; "
+            self._screen.say(f"{first}`offerd ps {progress.id}` lists the failures")
+        elif failure and failure.reason == Reason.OUT_OF_MEMORY:
+            self._screen.say(f"the first failure: {_cause(progress, failure)}")
+        if progress.killed:
+            self._tell_of_stops(progress)
+
+    def _time_taken(self, progress: Progress) -> str:
+        """The job's own, which may have begun long before this command."""
+        try:
+            [job] = self._client.jobs(progress.id).jobs
+        except OfferdError:
+            return ""
+        return f", in {duration(job.ended_at - job.submitted_at)}" if job.ended_at else ""
 
     def _tell_of_stops(self, progress: Progress) -> None:
         """Name the tasks that nobody asked to kill, once for each cause."""
@@ -122,17 +125,12 @@ class Commentary:
     def _explain(self, progress: Progress) -> None:
         if why := held_back(self._client, progress.id):
             self._tell_of_wait(progress, _FIGURE.sub("", why), why)
-            return
-        try:
-            explanation = self._client.explain(progress.id)
-        except OfferdError:
-            return  # The job or the master is gone, which the watch will report.
-        if explanation.pending and not explanation.fits:
+        elif explanation := lack_of_room(self._client, progress.id):
             self._tell_of_wait(progress, _gist(explanation), explain_briefly(explanation))
 
     def _tell_of_wait(self, progress: Progress, gist: object, why: str) -> None:
-        if gist != self._reason:
-            self._reason = gist
+        if gist != self._told_cause:
+            self._told_cause = gist
             waiting = f"has {plural(progress.pending, 'task')}" if progress.total > 1 else "is"
             self._screen.say(f"{progress.id} {waiting} waiting: {why}")
 
@@ -142,22 +140,33 @@ class Commentary:
         if self._screen.has_bar:
             if now >= self._shown_at + BAR_SECONDS:
                 bar = ("#" * (BAR_CELLS * progress.ended // progress.total)).ljust(BAR_CELLS, ".")
-                self._screen.draw_bar(f"[{bar}] {tally} {self._elapsed()}  {_counts(progress)}")
+                elapsed = duration(now - self._started_at)
+                self._screen.draw_bar(f"[{bar}] {tally} {elapsed}  {_counts(progress)}")
                 self._shown_at = now
         elif step > self._shown_step and now >= self._shown_at + LINE_SECONDS and not progress.done:
             self._screen.say(f"{progress.id}: {tally} ended ({_counts(progress)})")
             self._shown_at, self._shown_step = now, step
 
-    def _elapsed(self) -> str:
-        return duration(time.monotonic() - self._started_at)
+
+def _lone_outcome(progress: Progress, output_was_read: bool) -> str | None:
+    """None where the task's output and exit code say it all."""
+    failure = progress.first_failure
+    if progress.killed:
+        if failure and failure.reason in (*STOPPED_BY_OFFERD, Reason.OUT_OF_MEMORY):
+            return f"was killed: {_cause(progress, failure)}"
+        return "was killed"
+    # The agent puts the cause of a failed start in the task's stderr.
+    if output_was_read and (not failure or failure.reason in (Reason.EXITED, Reason.START_FAILED)):
+        return None
+    if not failure:
+        return "has finished"
+    return f"{'was lost' if progress.lost else 'failed'}: {_cause(progress, failure)}"
 
 
-def held_back(client: Client, id: str) -> str:
-    """Why the job of this id, or of this task, asks for no room. Empty if it does ask."""
-    try:
-        return client.jobs(id.partition(".")[0]).jobs[0].held_back
-    except OfferdError:
-        return ""  # It is a framework's task; or it is gone, which other calls will report.
+def _cause(progress: Progress, failure: Status) -> str:
+    if failure.reason == Reason.OUT_OF_MEMORY:
+        return f"{failure.message}; {memory_advice(progress)}"
+    return failure.message
 
 
 def _gist(explanation: Explanation) -> tuple[str, frozenset[str]]:

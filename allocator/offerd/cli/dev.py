@@ -1,11 +1,14 @@
 """`offerd dev`."""
 
+import os
+import shlex
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from offerd.cli.master import (
+from offerd.cli.master_flags import (
     AdvertiseFlag,
     CaFlag,
     CertFlag,
@@ -21,6 +24,8 @@ from offerd.cli.master import (
     settings_from,
 )
 from offerd.cli.options import LogLevel, LogLevelFlag
+from offerd.cli.text import plural
+from offerd.errors import NotFound
 
 commands = typer.Typer()
 
@@ -30,7 +35,11 @@ def dev(
     context: typer.Context,
     data_dir: Annotated[
         Path | None,
-        typer.Option(metavar="DIR", help="Default: one where other commands find it unaided."),
+        typer.Option(
+            metavar="DIR",
+            help="Holds the state and the agents' work directories. "
+            "Default: ~/.local/state/offerd/dev, where other commands find it.",
+        ),
     ] = None,
     agents: Annotated[
         int, typer.Option(min=0, max=256, metavar="N", help="How many agents split this host.")
@@ -38,7 +47,9 @@ def dev(
     resources: Annotated[
         str,
         typer.Option(
-            metavar="TEXT", help="Of each agent, such as 'cpus:4;mem:8G'. The rest is detected."
+            metavar="TEXT",
+            help="What each agent offers, as in 'cpus:4;mem:8G'. What this omits is "
+            "detected, and split among them.",
         ),
     ] = "",
     listen: ListenFlag = None,
@@ -56,25 +67,37 @@ def dev(
     log_level: LogLevelFlag = LogLevel.WARNING,
 ) -> None:
     """Run a master and agents on this host. Stopping it stops their tasks."""
-    import shlex
-
     from offerd.connection import FILE_NAME, Connection, dev_data_dir
     from offerd.daemon import run_until_signalled
     from offerd.local import run_local_cluster
     from offerd.logs import start_logging
 
-    settings = settings_from(context.params)
+    settings, directory = settings_from(context.params), data_dir or dev_data_dir()
 
     def announce(connection: Connection) -> None:
-        typer.echo(f"offerd is serving at {connection.masters[0]}. Ctrl-C stops it.")
-        # A browser sends a fragment to nobody.
-        typer.echo(f"Dashboard: {connection.http}/#token={connection.token}")
-        typer.echo(f"Metrics: {connection.http}/metrics\n\nIn another terminal:")
-        if data_dir:
-            path = shlex.quote(str(data_dir.absolute() / FILE_NAME))
-            typer.echo(f"  export OFFERD_CONNECTION={path}")
-        typer.echo("  offerd run -- echo hello")
+        share = f"with {resources} each" if resources else "offering all of this host"
+        lines = [
+            f"offerd is serving at {connection.masters[0]}. Ctrl-C stops it.",
+            f"It has {plural(agents, 'agent')}, {share}." if agents else "It has no agents.",
+            # A browser sends a fragment to nobody.
+            f"Dashboard: {connection.http}/#token={connection.token}",
+            f"Metrics: {connection.http}/metrics",
+        ]
+        if connection.mesos:
+            lines += [f"Mesos API: {connection.mesos}"]
+        lines += ["", "In another terminal:"]
+        if not _is_found_unaided(file := directory.absolute() / FILE_NAME):
+            lines += [f"  export OFFERD_CONNECTION={shlex.quote(str(file))}"]
+        typer.echo("\n".join([*lines, "  offerd run -- echo hello"]))
 
     start_logging(log_level)
-    directory = data_dir or dev_data_dir()
     run_until_signalled(run_local_cluster(settings, directory, agents, resources, announce))
+
+
+def _is_found_unaided(file: Path) -> bool:
+    """If not, the command that we suggest would go to another cluster, or to none."""
+    from offerd.connection import locate_connection
+
+    with suppress(NotFound):
+        return not os.environ.get("OFFERD_CONNECTION") and locate_connection(None) == file
+    return False

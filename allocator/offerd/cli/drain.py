@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from offerd.cli.connect import connect
-from offerd.cli.options import ConnectionFlag, JsonFlag
+from offerd.cli.options import ConnectionFlag, JsonFlag, duration_flag
 from offerd.cli.screen import Screen
 from offerd.cli.text import duration, plural, print_json, printable, some_of
 from offerd.errors import NotFound, OfferdError, Unreachable, suggest
@@ -25,12 +25,11 @@ _POLL_SECONDS = 0.5
 _REST_RATIO = 10  # Listing a large cluster takes the master a while.
 _PATIENCE_SECONDS = 300
 
-AgentsArgument = Annotated[list[str], typer.Argument(metavar="AGENT", help="Their names.")]
+AgentsArgument = Annotated[list[str], typer.Argument(metavar="AGENT", help="The agents' names.")]
 DeadlineFlag = Annotated[
     str | None,
-    typer.Option(
-        metavar="DURATION",
-        help="Stop what still runs after this long, as in 90s or 2h. Jobs requeue those tasks. "
+    duration_flag(
+        "Stop what still runs after this long, as in 90s or 2h. Jobs requeue those tasks. "
         "Default: let them finish.",
     ),
 ]
@@ -43,7 +42,8 @@ WaitFlag = Annotated[
 def drain(
     agents: AgentsArgument,
     reason: Annotated[
-        str, typer.Option(metavar="TEXT", help="Shown by `agents` and `explain`.")
+        str,
+        typer.Option(metavar="TEXT", help="Why, for `offerd agents` and `offerd explain` to show."),
     ] = "",
     deadline: DeadlineFlag = None,
     wait: WaitFlag = False,

@@ -7,9 +7,10 @@ import typer
 
 from offerd.cli.connect import connect
 from offerd.cli.explanation import explain_fully
-from offerd.cli.options import ConnectionFlag, JsonFlag
+from offerd.cli.options import ConnectionFlag, JsonFlag, id_argument
 from offerd.cli.task_flags import TaskFlags, takes_task_flags
 from offerd.cli.text import print_json
+from offerd.cli.waiting import with_advice_for_dev
 
 commands = typer.Typer()
 
@@ -19,11 +20,7 @@ commands = typer.Typer()
 def explain(
     *,
     id: Annotated[
-        str,
-        typer.Argument(
-            metavar="ID",
-            help="A job, a task or a framework, by any unique prefix. Or give `run`'s flags.",
-        ),
+        str, id_argument("A job, a task or a framework", "Or describe a task with the flags.")
     ] = "",
     task: TaskFlags,
     as_json: JsonFlag = False,
@@ -32,6 +29,7 @@ def explain(
     """Say how many tasks fit now, what stops the rest, and what would help."""
     with connect(connection) as client:
         explanation = client.explain(id, role=task.role, **task.options())
+        explanation = with_advice_for_dev(client, explanation)
     if as_json:
         print_json(explanation)
     else:

@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import typer
 
-from offerd.cli.text import amounts, plural, printable, some, time_limit
+from offerd.cli.text import amounts, exact_duration, plural, printable, some_of
+from offerd.core.names import DEFAULT_ROLE
 
 if TYPE_CHECKING:
     from offerd.views import Explanation, Rejection, RejectionDetail, RulesInfo, Standing
@@ -55,9 +56,10 @@ def explain_briefly(explanation: Explanation) -> str:
 
 def _facts(explanation: Explanation, count: int) -> Iterator[str]:
     waiting = f"; {explanation.pending:,} pending" if explanation.pending else ""
-    yield f"Each task needs {amounts(explanation.resources)}, in role {explanation.role}{waiting}."
+    role = "the default role" if explanation.role == DEFAULT_ROLE else f"role {explanation.role}"
+    yield f"Each task needs {amounts(explanation.resources)}, in {role}{waiting}."
     yield from _rules_in_brief(explanation.rules)
-    if explanation.standing:
+    if explanation.standing and explanation.standing.of > 1:
         yield _standing(explanation.standing)
     if count > explanation.fits > 0:
         yield f"Of {count:,} tasks, {count - explanation.fits:,} would wait for their turn."
@@ -87,11 +89,12 @@ def _rules(rules: RulesInfo) -> Iterator[str]:
     if rules.profile:
         yield "a profile of " + ",".join(f"{name}={x:g}" for name, x in rules.profile.items())
     if rules.time_limit_seconds:
-        yield f"a time limit of {time_limit(rules.time_limit_seconds)}"
+        yield f"a time limit of {exact_duration(rules.time_limit_seconds)}"
 
 
 def _standing(standing: Standing) -> str:
-    ahead = f", behind {some(standing.ahead, standing.position - 1)}" if standing.ahead else ""
+    names = some_of(standing.ahead, total=standing.position - 1)
+    ahead = f", behind {names}" if names else ""
     return (
         f"Its place in the DRF order is {standing.position:,} of {standing.of:,}, "
         f"with a share of {standing.dominant_share:.1%}{ahead}."
@@ -109,7 +112,7 @@ def _sections(explanation: Explanation, detail: _Detail) -> dict[str, list[Entry
     ]
     pools = [f"{fits:,} from {pool}" for pool, fits in explanation.fits_by_pool.items() if fits]
     if pools:
-        caps.append(("pools", some(pools[: detail.placements], len(pools))))
+        caps.append(("pools", some_of(pools, detail.placements)))
     return {
         "Room, the best first:": room,
         "Capped by:": caps,
@@ -131,7 +134,7 @@ def _rejections(explanation: Explanation, most_messages: int) -> Iterator[Entry]
 
 
 def _who(detail: RejectionDetail, rejection: Rejection) -> str:
-    return some(detail.examples, detail.agents, rejection.estimated)
+    return some_of(detail.examples, total=detail.agents, estimated=rejection.estimated)
 
 
 def _align(entries: Sequence[Entry], width: int) -> Iterator[str]:

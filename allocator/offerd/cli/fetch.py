@@ -2,27 +2,32 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from offerd.cli.connect import connect
-from offerd.cli.options import ConnectionFlag, JsonFlag
+from offerd.cli.options import ConnectionFlag, JsonFlag, WorkArgument
 from offerd.cli.screen import Screen
 from offerd.cli.text import plural, print_json, printable, say
+from offerd.core.status import Reason
+from offerd.errors import OfferdError
 
 if TYPE_CHECKING:
+    from offerd.client.blocking import Client
     from offerd.views import Fetched
 
 _TROUBLES_SHOWN = 10
+_MOST_LOOKED_UP = 10_000
 
 commands = typer.Typer()
 
 
 @commands.command()
 def fetch(
-    id: Annotated[str, typer.Argument(metavar="ID", help="A job or a task, by any unique prefix.")],
+    id: WorkArgument,
     patterns: Annotated[
         list[str] | None,
         typer.Argument(
@@ -31,7 +36,10 @@ def fetch(
         ),
     ] = None,
     into: Annotated[
-        Path, typer.Option(metavar="DIR", help="An array's tasks go into DIR/0, DIR/1 and so on.")
+        Path,
+        typer.Option(
+            metavar="DIR", help="Where the files go. An array's go into DIR/0, DIR/1 and so on."
+        ),
     ] = Path(),
     overwrite: Annotated[
         bool, typer.Option("--overwrite", help="Replace local files that differ.")
@@ -55,17 +63,36 @@ def fetch(
             fetched = client.fetch(id, into, patterns or (), overwrite=overwrite, on_file=on_file)
         finally:
             screen.draw_bar("")
+        unstarted = _failed_starts(client, fetched.id) if fetched.troubles else {}
     if as_json:
         print_json(fetched)
     elif fetched.files:
         typer.echo(printable(_summary(fetched, into)))
-    for trouble in fetched.troubles[:_TROUBLES_SHOWN]:
-        say(printable(f"{trouble.task_id}: {trouble.message}"))
-    if more := fetched.troubles[_TROUBLES_SHOWN:]:
-        say(f"and {len(more):,} more; --json lists them")
+    _tell_of_troubles(fetched, unstarted)
     if fetched.running:
         say(f"{plural(fetched.running, 'task')} had not ended, and may write more")
     raise typer.Exit(0 if fetched.ok else 1)
+
+
+def _failed_starts(client: Client, id: str) -> dict[str, str]:
+    """By task, why it never started. Its agent can only guess why it has no files."""
+    try:
+        tasks = client.tasks(id, limit=_MOST_LOOKED_UP).tasks
+    except OfferdError:
+        return {}
+    failed = (task for task in tasks if task.reason == Reason.START_FAILED)
+    return {task.id: f"never started: {task.message}" for task in failed}
+
+
+def _tell_of_troubles(fetched: Fetched, unstarted: dict[str, str]) -> None:
+    alike: defaultdict[str, list[str]] = defaultdict(list)
+    for trouble in fetched.troubles:
+        alike[unstarted.get(trouble.task_id, trouble.message)].append(trouble.task_id)
+    for message, ids in list(alike.items())[:_TROUBLES_SHOWN]:
+        who = f"{len(ids):,} tasks, such as {ids[0]}" if ids[1:] else ids[0]
+        say(printable(f"{who}: {message}"))
+    if more := sum(map(len, list(alike.values())[_TROUBLES_SHOWN:])):
+        say(f"and {more:,} more; --json lists them")
 
 
 def _summary(fetched: Fetched, into: Path) -> str:

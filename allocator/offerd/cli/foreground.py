@@ -9,10 +9,11 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from queue import Empty, SimpleQueue
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from offerd.cli.commentary import Commentary
 from offerd.cli.screen import Screen
+from offerd.cli.text import plain
 from offerd.errors import OfferdError
 
 if TYPE_CHECKING:
@@ -23,11 +24,21 @@ TICK_SECONDS = 0.25
 STOP_SECONDS = 8.0  # Outlasts the default grace period.
 
 
+class Ending(NamedTuple):
+    id: str
+    exit_code: int
+    progress: Progress | None  # None if a signal came before any news.
+
+    def document(self) -> dict[str, object]:
+        known = plain(self.progress) if self.progress else {}
+        return {"id": self.id, "exit_code": self.exit_code} | known
+
+
 class Foreground:
     """Threads read the streams. The main thread only waits, so it always hears a signal."""
 
     def __init__(self, client: Client, screen: Screen) -> None:
-        self.progress: Progress | None = None
+        self._progress: Progress | None = None
         self._client = client
         self._screen = screen
         self._wakeups: SimpleQueue[None] = SimpleQueue()  # Safe in a signal handler.
@@ -41,31 +52,30 @@ class Foreground:
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, lambda number, _: self._interrupt(number))
 
-    def attend(self, id: str, read_output: Callable[[], object] | None = None) -> int:
-        """Return the exit code."""
+    def attend(self, id: str, read_output: Callable[[], object] | None = None) -> Ending:
         commentary = Commentary(self._client, self._screen)
         self._start(lambda: self._watch(id))
         if read_output:
             self._start(read_output)
         try:
             while self._working and not self._error and self._is_worth_waiting(id):
-                if self.progress and not self._signals:
-                    commentary.update(self.progress)
+                if self._progress and not self._signals:
+                    commentary.update(self._progress)
                 with suppress(Empty):
                     self._wakeups.get(timeout=TICK_SECONDS)
         finally:
             self._screen.draw_bar("")
         if self._signals:
-            if not (self.progress and self.progress.done):
+            if not (self._progress and self._progress.done):
                 self._screen.say(f"{id} is still stopping; see `offerd ps {id}`")
-            return 128 + self._signals[0]
-        if isinstance(self._error, OfferdError) and self.progress and not self.progress.done:
+            return Ending(id, 128 + self._signals[0], self._progress)
+        if isinstance(self._error, OfferdError) and self._progress and not self._progress.done:
             raise OfferdError(f"{self._error}\nThe job goes on: `offerd wait {id}` returns to it")
         if self._error:
             raise self._error
-        assert self.progress and self.progress.exit_code is not None  # noqa: PT018
-        commentary.conclude(self.progress, output_was_read=bool(read_output))
-        return self.progress.exit_code
+        assert self._progress and self._progress.exit_code is not None  # noqa: PT018
+        commentary.conclude(self._progress, output_was_read=bool(read_output))
+        return Ending(id, self._progress.exit_code, self._progress)
 
     def _is_worth_waiting(self, id: str) -> bool:
         if self._signals and self._leave_at == math.inf:
@@ -80,7 +90,7 @@ class Foreground:
 
     def _watch(self, id: str) -> None:
         for progress in self._client.watch(id):
-            self.progress = progress
+            self._progress = progress
             self._screen.end_outage()
             self._wake()
 

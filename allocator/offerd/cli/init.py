@@ -1,16 +1,19 @@
 """`offerd init`."""
 
+import os
+import shlex
 from pathlib import Path
-from shlex import quote
 from typing import Annotated
 
 import typer
 
 from offerd.cli.options import JsonFlag
-from offerd.cli.text import print_json, printable
+from offerd.cli.text import agent_command, print_json, printable
 from offerd.errors import Invalid
 
 commands = typer.Typer()
+
+_HTTP_PORT = 7080
 
 
 @commands.command()
@@ -33,7 +36,10 @@ def init(
         ),
     ] = False,
     port: Annotated[
-        int, typer.Option(metavar="N", min=1, max=65_535, help="The master's, for gRPC.")
+        int,
+        typer.Option(
+            metavar="N", min=1, max=65_535, help="The master's gRPC port, for the connection files."
+        ),
     ] = 7050,
     renew: Annotated[
         bool,
@@ -49,12 +55,16 @@ def init(
 
     named = [each for text in hosts or () for each in text.split(",")]
     if renew and all_masters:
-        raise Invalid("--renew changes no connection file; a master that joins is listed by itself")
+        raise Invalid(
+            "drop --all-masters: --renew changes no connection file, and a master that joins "
+            "lists itself"
+        )
+    own, agents = data_dir / FILE_NAME, data_dir / AGENT_FILE_NAME
+    had_files = os.path.lexists(own)
     if renew:
         issued = setup.renew(data_dir, named)
     else:
         issued = setup.initialize(data_dir, named, port, all_masters)
-    own, agents = data_dir / FILE_NAME, data_dir / AGENT_FILE_NAME
     if as_json:
         files = {"connection": str(own.absolute()), "agent_connection": str(agents.absolute())}
         print_json({"hosts": issued.hosts, "expires_at": issued.expires.timestamp()} | files)
@@ -64,15 +74,24 @@ def init(
         lines += ["Restart the master to use it. Connection files stay as they are."]
     else:
         host = issued.hosts[0]
-        listen = Address("::" if ":" in host else "0.0.0.0", port)
-        flags = (
-            f"--data-dir {quote(str(data_dir))} --listen {quote(str(listen))} --advertise {host}"
-        )
-        lines += [f"{own} and {agents} now ask for TLS; replace any older copies of them."]
+        anywhere = "::" if ":" in host else "0.0.0.0"
+        master = ["offerd", "master", "--data-dir", str(data_dir)]
+        master += ["--listen", str(Address(anywhere, port))]
+        master += ["--http", str(Address(anywhere, _HTTP_PORT))]
+        if all_masters:
+            master += ["--advertise", host]
+        if had_files:
+            lines += [f"{own} and {agents} now ask for TLS; replace any older copies of them."]
         if named[1:] and not all_masters:
-            lines += [f"They list only {host}, until other masters join it; see --all-masters."]
-        lines += ["", "Start the master:", f"  offerd master {flags}"]
-        lines += [f"Copy {agents} to each host, and there run:"]
-        lines += [f"  offerd agent --connection {AGENT_FILE_NAME} --work-dir /var/lib/offerd-agent"]
-        lines += ["Add a user:", f"  offerd users add NAME --connection {quote(str(own))}"]
+            lines += [f"The connection files list only {host}, until other masters join it."]
+        user = "NAME --role TEAM --unix-user ACCOUNT"
+        lines += [
+            "",
+            "Start each master, with its own --advertise:" if all_masters else "Start the master:",
+            f"  {shlex.join(master)}",
+            f"Copy {agents} to each host, and there run:",
+            f"  {agent_command(AGENT_FILE_NAME)}",
+            "Add a user, whose Unix account exists on every host:",
+            f"  offerd users add {user} --connection {shlex.quote(str(own))}",
+        ]
     typer.echo("\n".join(map(printable, lines)))

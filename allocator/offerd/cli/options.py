@@ -1,10 +1,15 @@
-"""Flags that several commands share."""
+"""Flags and arguments that several commands share."""
 
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+
+from offerd.core.durations import parse_duration
+from offerd.errors import Invalid
+
+LISTED_ROWS = 50
 
 
 class LogLevel(StrEnum):
@@ -14,22 +19,46 @@ class LogLevel(StrEnum):
     ERROR = "error"
 
 
+def id_argument(kinds: str, more: str = "") -> Any:
+    text = f"{kinds}, by its id or a unique prefix of that; or your latest job of this name. {more}"
+    return typer.Argument(metavar="ID", help=text.strip())
+
+
+def duration_flag(help: str, panel: str | None = None) -> Any:
+    return typer.Option(
+        metavar="DURATION", help=help, callback=_check_duration, rich_help_panel=panel
+    )
+
+
+def _check_duration(flag: typer.CallbackParam, text: str | None) -> str | None:
+    if text is not None:
+        try:
+            parse_duration(text)
+        except Invalid as error:
+            raise Invalid(f"{flag.opts[0]}: {error}") from None
+    return text
+
+
+AllRowsFlag = Annotated[
+    bool, typer.Option("--all", "-a", help=f"Go past {LISTED_ROWS} rows, as --json does.")
+]
 ConnectionFlag = Annotated[
     Path | None,
     typer.Option(
         "--connection",
         metavar="FILE",
-        help="A master's connection.toml. Default: $OFFERD_CONNECTION, else the one in your "
-        "config directory, else that of `offerd dev`.",
+        help="A connection file. Default: $OFFERD_CONNECTION, else "
+        "~/.config/offerd/connection.toml, else that of `offerd dev`.",
     ),
 ]
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print one JSON document.")]
-LogLevelFlag = Annotated[LogLevel, typer.Option(help="The least that is logged.")]
+LogLevelFlag = Annotated[LogLevel, typer.Option(help="The least severe level that is logged.")]
+WorkArgument = Annotated[str, id_argument("A job or a task")]
 
 
 def with_group_flags(
     context: typer.Context, as_json: bool, connection: Path | None
 ) -> tuple[bool, Path | None]:
     """The two may come before a subcommand's name as well as after it."""
-    group_json, group_connection = context.obj
-    return as_json or group_json, connection or group_connection
+    before = context.parent.params if context.parent else {}
+    return as_json or before["as_json"], connection or before["connection"]

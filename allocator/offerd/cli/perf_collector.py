@@ -10,10 +10,14 @@ commands = typer.Typer()
 @commands.command()
 def perf_collector(
     read_event: Annotated[
-        str, typer.Option(metavar="EVENT", help="Counts reads of memory, in cache lines or MiB.")
+        str,
+        typer.Option(
+            metavar="EVENT",
+            help="The perf event that counts reads of memory, in cache lines or MiB.",
+        ),
     ] = "LLC-load-misses",
     write_event: Annotated[
-        str, typer.Option(metavar="EVENT", help="Counts writes, likewise.")
+        str, typer.Option(metavar="EVENT", help="The perf event that counts writes, likewise.")
     ] = "LLC-store-misses",
 ) -> None:
     """Print this host's ipc and memory traffic from `perf stat`, for `agent --collector`."""

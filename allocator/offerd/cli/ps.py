@@ -8,38 +8,31 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from offerd.cli.commentary import held_back
 from offerd.cli.connect import connect
-from offerd.cli.options import ConnectionFlag, JsonFlag
+from offerd.cli.options import LISTED_ROWS, AllRowsFlag, ConnectionFlag, JsonFlag, id_argument
 from offerd.cli.table import Row, print_table
 from offerd.cli.text import amount, amount_in, duration, print_json, say
 from offerd.cli.timeline import timeline
+from offerd.cli.waiting import held_back
 from offerd.core.resources import Ranges
 from offerd.core.status import TaskState
 
 if TYPE_CHECKING:
     from offerd.views import TaskInfo
 
-PS_ROWS = 50
-
 commands = typer.Typer()
 
 
 @commands.command()
 def ps(
-    id: Annotated[
-        str,
-        typer.Argument(metavar="ID", help="A job, a task or a framework: a prefix, or a name."),
-    ] = "",
-    every: Annotated[
-        bool, typer.Option("--all", "-a", help=f"Go past {PS_ROWS} rows, as --json does.")
-    ] = False,
+    id: Annotated[str, id_argument("Only this job, task or framework")] = "",
+    every: AllRowsFlag = False,
     as_json: JsonFlag = False,
     connection: ConnectionFlag = None,
 ) -> None:
     """List tasks: the live, the pending, then the latest to end. One task shows its timeline."""
     with connect(connection) as client:
-        listing = client.tasks(id, limit=0 if every or as_json else PS_ROWS)
+        listing = client.tasks(id, limit=0 if every or as_json else LISTED_ROWS)
         waiting = {task.job_id for task in listing.tasks if task.state is TaskState.PENDING}
         holds = {job: held_back(client, job) for job in waiting if job and id and not as_json}
     if as_json:

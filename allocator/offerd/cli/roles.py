@@ -1,4 +1,4 @@
-"""`offerd roles` and `offerd roles set`."""
+"""`offerd roles` and its subcommands."""
 
 from __future__ import annotations
 
@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from offerd.cli.connect import connect
-from offerd.cli.options import ConnectionFlag, JsonFlag
+from offerd.cli.options import ConnectionFlag, JsonFlag, duration_flag, with_group_flags
 from offerd.cli.table import Row, print_table
-from offerd.cli.text import cell_amounts, print_json, say, time_limit
-from offerd.errors import Invalid, suggest
+from offerd.cli.text import cell_amounts, exact_duration, print_json, printable, say, warn
+from offerd.errors import Invalid, NotFound, suggest
 
 if TYPE_CHECKING:
     from offerd.views import ChildDefaults, RoleInfo
@@ -20,14 +20,17 @@ commands = typer.Typer()
 group = typer.Typer()
 commands.add_typer(group, name="roles")
 
+_CHILDREN = "For each direct child that does not set its own"
+
+RoleArgument = Annotated[str, typer.Argument(metavar="ROLE", help="Such as eng, or eng/ml.")]
+
 
 def _own(metavar: str, help: str) -> Any:
     return typer.Option(metavar=metavar, help=help)
 
 
 def _for_children(metavar: str, help: str) -> Any:
-    panel = "For each child that does not set its own"
-    return typer.Option(metavar=metavar, help=help, rich_help_panel=panel)
+    return typer.Option(metavar=metavar, help=help, rich_help_panel=_CHILDREN)
 
 
 @group.callback(invoke_without_command=True)
@@ -36,7 +39,6 @@ def roles(
 ) -> None:
     """Show the tree of roles: what each holds, is guaranteed and is limited to."""
     if context.invoked_subcommand:
-        context.obj = (as_json, connection)
         return
     with connect(connection) as client:
         listing = client.roles()
@@ -51,34 +53,50 @@ def roles(
 @group.command("set")
 def set_role(
     context: typer.Context,
-    role: Annotated[str, typer.Argument(metavar="ROLE", help="Such as eng, or eng/ml.")],
-    weight: Annotated[str | None, _own("N", "Its share beside its siblings'. Default: 1.")] = None,
+    role: RoleArgument,
+    weight: Annotated[
+        str | None, _own("N", "Its share beside its siblings'. Unset, it is 1.")
+    ] = None,
     guarantee: Annotated[
-        list[str] | None, _own("AMOUNTS", "Kept free for it, as in 'cpus:4;mem:8G'.")
+        list[str] | None,
+        _own(
+            "AMOUNTS",
+            "What is kept free for it, as in 'cpus:4;mem:8G'. It replaces the whole guarantee.",
+        ),
     ] = None,
     limit: Annotated[
-        list[str] | None, _own("AMOUNTS", "The most that it and its descendants may hold.")
+        list[str] | None,
+        _own(
+            "AMOUNTS",
+            "The most that it and its descendants may hold; gpus:0 allows none. "
+            "It replaces the whole limit.",
+        ),
     ] = None,
     time_limit: Annotated[
-        str | None, _own("DURATION", "For tasks that name none, as in 2h.")
+        str | None, duration_flag("The time limit of tasks that name none, as in 2h.")
     ] = None,
     max_time_limit: Annotated[
-        str | None, _own("DURATION", "The longest that a task may run.")
+        str | None,
+        duration_flag("The longest that a task may run. A job that asks for more is refused."),
     ] = None,
     borrow: Annotated[
-        bool | None, _own("", "Run its work beyond the limit as revocable. Default: no.")
+        bool | None,
+        _own("", "Whether its work beyond the limit runs as revocable. Unset, it does not."),
     ] = None,
-    children_weight: Annotated[str | None, _for_children("N", "As --weight.")] = None,
-    children_limit: Annotated[list[str] | None, _for_children("AMOUNTS", "As --limit.")] = None,
+    children_weight: Annotated[str | None, _for_children("N", "Each child's --weight.")] = None,
+    children_limit: Annotated[
+        list[str] | None, _for_children("AMOUNTS", "Each child's --limit.")
+    ] = None,
     children_time_limit: Annotated[
-        str | None, _for_children("DURATION", "As --time-limit.")
+        str | None, duration_flag("Each child's --time-limit.", _CHILDREN)
     ] = None,
     children_max_time_limit: Annotated[
-        str | None, _for_children("DURATION", "As --max-time-limit.")
+        str | None, duration_flag("Each child's --max-time-limit.", _CHILDREN)
     ] = None,
-    children_borrow: Annotated[bool | None, _for_children("", "As --borrow.")] = None,
+    children_borrow: Annotated[bool | None, _for_children("", "Each child's --borrow.")] = None,
     unset: Annotated[
-        list[str] | None, _own("SETTING", "Remove one, such as limit. Repeatable.")
+        list[str] | None,
+        _own("SETTING", "Remove a setting, by its flag's name, such as limit. Repeatable."),
     ] = None,
     as_json: JsonFlag = False,
     connection: ConnectionFlag = None,
@@ -98,15 +116,40 @@ def set_role(
         "children_borrow": children_borrow,
     }
     changes = _changes(settings, unset or ())
-    group_json, group_connection = context.obj  # These flags may come before `set`, too.
-    with connect(connection or group_connection) as client:
+    as_json, connection = with_group_flags(context, as_json, connection)
+    with connect(connection) as client:
         changed = client.set_role(role, **changes)
-    if as_json or group_json:
+    if as_json:
         print_json(changed)
     else:
         _print_roles([changed.role], as_tree=False)
-    for warning in changed.warnings:
-        say(f"warning: {warning}")
+    warn(changed.warnings)
+
+
+@group.command()
+def remove(
+    context: typer.Context,
+    role: RoleArgument,
+    as_json: JsonFlag = False,
+    connection: ConnectionFlag = None,
+) -> None:
+    """Unset all of a role's own settings. No task is stopped."""
+    from offerd.client.role_changes import RoleChanges
+
+    as_json, connection = with_group_flags(context, as_json, connection)
+    with connect(connection) as client:
+        if role not in (names := [each.name for each in client.roles()]):
+            raise NotFound(f"no role is named {role!r}{suggest(role, names)}")
+        nothing: dict[str, Any] = dict.fromkeys(RoleChanges.__annotations__)
+        client.set_role(role, **nothing)
+        is_listed = any(each.name == role for each in client.roles())
+    if as_json:
+        print_json({"role": role, "listed": is_listed})
+    elif is_listed:
+        cause = "work, a user, a child role or the master's config names it"
+        typer.echo(f"{printable(role)} has no settings now, and stays listed while {cause}")
+    else:
+        typer.echo(f"{printable(role)} is removed")
 
 
 def _changes(settings: dict[str, Any], unset: Iterable[str]) -> dict[str, Any]:
@@ -151,6 +194,6 @@ def _inheritable(policy: RoleInfo | ChildDefaults) -> Row:
         "WEIGHT": policy.weight and f"{policy.weight:g}",
         "LIMIT": cell_amounts(policy.limit),
         "BORROWS": "yes" if policy.borrow else None,
-        "TIME-LIMIT": time_limit(policy.time_limit_seconds),
-        "MAX-TIME": time_limit(policy.max_time_limit_seconds),
+        "TIME-LIMIT": exact_duration(policy.time_limit_seconds),
+        "MAX-TIME": exact_duration(policy.max_time_limit_seconds),
     }

@@ -10,7 +10,7 @@ import typer
 
 from offerd.cli.connect import connect
 from offerd.cli.drain import DeadlineFlag, WaitFlag, await_empty
-from offerd.cli.options import ConnectionFlag, JsonFlag
+from offerd.cli.options import ConnectionFlag, JsonFlag, duration_flag
 from offerd.cli.table import Row, print_table
 from offerd.cli.text import plural, print_json, some_of
 from offerd.errors import Invalid
@@ -27,10 +27,9 @@ _MOST_ROWS = 8
 def scale_down(
     unneeded_for: Annotated[
         str | None,
-        typer.Option(
-            metavar="DURATION",
-            help="Name only agents that have been unneeded for this long, as in 0, 600 or 1h. "
-            "Default: the master's setting.",
+        duration_flag(
+            "Name only agents that have been unneeded for this long, as in 0, 600 or 1h. "
+            "Default: the master's scale_down.unneeded_for.",
         ),
     ] = None,
     drain: Annotated[bool, typer.Option("--drain", help="Drain those that can go.")] = False,

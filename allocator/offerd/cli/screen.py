@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import os
+import re
 import threading
+from collections import Counter
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
-from offerd.cli.text import remark
+from offerd.cli.text import plural, remark
 from offerd.errors import OfferdError, Unreachable
 
 if TYPE_CHECKING:
@@ -16,6 +18,7 @@ if TYPE_CHECKING:
 STDOUT, STDERR = 1, 2
 LONGEST_LINE_BYTES = 2**20
 _ERASE_LINE = b"\r\x1b[K"
+_FAILED_START = re.compile(rb"offerd: (.*)\n")  # All the stderr of a task that could not start.
 
 
 class Screen:
@@ -49,17 +52,32 @@ class Screen:
                 self._bar = text[:room].encode()
                 _write_all(STDERR, _ERASE_LINE + self._bar)
 
-    def relay(self, pieces: Iterable[Output], whole_lines: bool) -> bool:
-        """Pass tasks' output on, and return whether all of it could be read."""
+    def relay(self, pieces: Iterable[Output], is_array: bool) -> bool:
+        """Pass tasks' output on, and return whether all of it could be read.
+
+        An array's comes in whole lines, and a complaint that its tasks share is told once.
+        """
         readable = True
         unfinished: dict[tuple[str, int], bytes] = {}
-        reruns: dict[str, int] = {}
+        begun: set[str] = set()
+        complaints: Counter[str] = Counter()
+
+        def complain(task_id: str, complaint: str) -> None:
+            if not complaints[complaint]:
+                self.say(f"{task_id}: {complaint}")
+            complaints[complaint] += 1
+
         for piece in pieces:
-            if (piece.stdout or piece.stderr) and piece.attempt > reruns.get(piece.task_id, 1):
-                reruns[piece.task_id] = piece.attempt
-                self.say(f"{piece.task_id}: the output of attempt {piece.attempt} follows")
-            for descriptor, data in ((STDOUT, piece.stdout), (STDERR, piece.stderr)):
-                if whole_lines:
+            stderr = piece.stderr
+            if (piece.stdout or stderr) and piece.task_id not in begun:
+                begun.add(piece.task_id)
+                if is_array and not piece.stdout and (failed := _FAILED_START.fullmatch(stderr)):
+                    complain(piece.task_id, failed[1].decode(errors="replace"))
+                    stderr = b""
+                elif piece.attempt > 1:
+                    self.say(f"{piece.task_id}: the output of attempt {piece.attempt} follows")
+            for descriptor, data in ((STDOUT, piece.stdout), (STDERR, stderr)):
+                if is_array:
                     key = (piece.task_id, descriptor)
                     data, rest = _split_lines(unfinished.pop(key, b"") + data, piece.last)
                     if rest:
@@ -68,7 +86,12 @@ class Screen:
                     self._write(descriptor, data)
             if piece.error:
                 readable = False
-                self.say(f"cannot read the output of {piece.task_id}: {piece.error}")
+                complain(piece.task_id, f"cannot read its output: {piece.error}")
+            if piece.last:
+                begun.discard(piece.task_id)
+        for complaint, times in complaints.items():
+            if times > 1:
+                self.say(f"{plural(times - 1, 'more time')}: {complaint}")
         return readable
 
     def _write(self, descriptor: int, data: bytes) -> None:

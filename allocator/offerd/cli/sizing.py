@@ -36,7 +36,7 @@ def memory_advice(progress: Progress) -> str:
     """For a job whose first failure was to run out of memory."""
     asked = progress.requested.get("mem", 0)
     enough = max(progress.suggested.get("mem", 0), 2 * asked)
-    return f"it asked for {amounts({'mem': asked})}; try {_flag('mem', enough)}"
+    return f"try {_flag('mem', enough)}"
 
 
 def _differs(name: str, asked: float, suggested: float) -> bool:

@@ -17,7 +17,8 @@ commands = typer.Typer()
 @commands.command()
 def snapshot(
     file: Annotated[
-        Path | None, typer.Argument(metavar="FILE", help="Default: standard output.")
+        Path | None,
+        typer.Argument(metavar="FILE", help="Where to write it. Default: standard output."),
     ] = None,
     overwrite: Annotated[
         bool, typer.Option("--overwrite", help="Replace FILE if it exists.")

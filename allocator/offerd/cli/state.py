@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from offerd.cli.master import endpoints
+from offerd.cli.master_flags import endpoints
 from offerd.cli.options import JsonFlag
 from offerd.cli.text import plural, print_json, say
 from offerd.errors import Invalid
@@ -21,7 +21,9 @@ FileArgument = Annotated[Path, typer.Argument(metavar="FILE", help="The backup, 
 DataDirFlag = Annotated[
     Path | None, typer.Option(metavar="DIR", help="The data directory of a lone master.")
 ]
-EtcdFlag = Annotated[str, typer.Option(metavar="URL[,URL]", help="The masters' etcd.")]
+EtcdFlag = Annotated[
+    str, typer.Option(metavar="URL[,URL]", help="The masters' etcd, in place of --data-dir.")
+]
 ConfigFlag = Annotated[
     Path | None, typer.Option(metavar="FILE", help="The masters' settings, which may name etcd.")
 ]
@@ -58,12 +60,17 @@ def import_state(
     """Fill a store from an export. Stop every master first; tasks go on meanwhile."""
     import asyncio
 
+    from offerd.connection import FILE_NAME
     from offerd.master.stores.transfer import import_file
 
+    lacks_tokens = data_dir and not (data_dir / FILE_NAME).exists()
     counts = asyncio.run(import_file(file, _settings(data_dir, etcd, config), data_dir, overwrite))
     _report("imported", counts, as_json)
-    if data_dir and not as_json:
-        say(f"of the masters' own tokens, only those in {data_dir} will be accepted")
+    if lacks_tokens and not as_json:
+        say(
+            f"copy {FILE_NAME} and agent.toml from the old master into {data_dir}, or this one "
+            "will make new tokens for its operator and its agents"
+        )
 
 
 def _settings(data_dir: Path | None, etcd: str, config: Path | None) -> "MasterConfig":
@@ -79,5 +86,7 @@ def _report(verb: str, counts: dict[str, int], as_json: bool) -> None:
     if as_json:
         print_json({"records": counts})
     else:
-        kinds = "agent", "framework", "job", "task", "principal"
-        say(f"{verb} {', '.join(plural(counts.get(kind, 0), kind) for kind in kinds)}")
+        nouns = {kind: kind for kind in ("agent", "framework", "job", "task")} | {
+            "principal": "token"
+        }
+        say(f"{verb} {', '.join(plural(counts.get(kind, 0), nouns[kind]) for kind in nouns)}")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 from offerd.cli.text import say
 from offerd.core.status import Reason, Status, TaskState
@@ -15,15 +15,15 @@ if TYPE_CHECKING:
     from offerd.client.blocking import Client
     from offerd.client.job_spec import JobSpec
 
-SANDBOX_HINT = (
+_NOT_SHARED = (
     "this directory is not under the master's shared_paths, so the task had an empty sandbox and "
     "none of your variables. Use --ship, absolute paths, or --cwd and --env"
 )
-OUTPUT_HINT = "a task with --output starts in an empty sandbox; --ship . brings this directory"
+_FOR_OUTPUTS = "a task with --output starts in an empty sandbox; --ship . brings this directory"
 _NOT_FOUND = 127
 
 
-def settle(
+def inherit(
     spec: JobSpec, client: Client, home: Path | None, environment: Mapping[str, str]
 ) -> JobSpec:
     """Where the cluster shares the job's `home`, tasks get the environment and start there.
@@ -31,19 +31,19 @@ def settle(
     The default `home` is the caller's directory. A job that ships files or has outputs starts in
     its sandbox all the same, since that is where those are.
     """
-    settled = spec.copy()
-    if shared := shared_directory(client.cluster().shared_paths, home):
+    result = spec.copy()
+    if shared := _shared_directory(client.cluster().shared_paths, home):
         if not (spec.get("ship") or spec.get("outputs")):
-            settled.setdefault("cwd", shared)
-        inherited = inherited_environment(environment, client.connection.token)
+            result.setdefault("cwd", shared)
+        inherited = _inherited_environment(environment, client.connection.token)
         inherited.pop("PWD", None)
-        if environment and (cwd := settled.get("cwd")):
+        if environment and (cwd := result.get("cwd")):
             inherited["PWD"] = str(cwd)
-        settled["env"] = {**inherited, **spec.get("env", {})}
-    return settled
+        result["env"] = {**inherited, **spec.get("env", {})}
+    return result
 
 
-def shared_directory(shared_paths: Iterable[str], directory: Path | None = None) -> Path | None:
+def _shared_directory(shared_paths: Iterable[str], directory: Path | None = None) -> Path | None:
     """A directory, by default the caller's, as every host knows it, if under a shared path."""
     for shared in map(Path, shared_paths):
         # On this host the shared path may be a link, which the caller's directory never shows.
@@ -56,15 +56,19 @@ def named_directory(path: Path) -> Path:
     return path if path.is_absolute() else (_caller_directory() / path).resolve()
 
 
-def missed_directory(failure: Status, argv: Iterable[str]) -> bool:
-    """Whether a task may have failed for want of the caller's directory or PATH."""
+def sandbox_hint(spec: JobSpec, failure: Status) -> str | None:
+    """For a task that may have failed for want of the caller's directory or PATH."""
+    if "ship" in spec or "cwd" in spec or failure.state is not TaskState.FAILED:
+        return None
+    argv = cast(Iterable[str], spec["command"])
     names_local_file = any(not word.startswith("/") and os.path.lexists(word) for word in argv)
-    failed = failure.state is TaskState.FAILED
     not_found = failure.reason == Reason.START_FAILED and failure.exit_code == _NOT_FOUND
-    return not_found or (failed and names_local_file)
+    if not (not_found or names_local_file):
+        return None
+    return _FOR_OUTPUTS if spec.get("outputs") else _NOT_SHARED
 
 
-def inherited_environment(environment: Mapping[str, str], token: str) -> dict[str, str]:
+def _inherited_environment(environment: Mapping[str, str], token: str) -> dict[str, str]:
     """The caller's variables, less offerd's own and any that holds the token."""
     kept = {}
     for name, value in environment.items():

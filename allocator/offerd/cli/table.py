@@ -30,7 +30,7 @@ def print_table(
 ) -> None:
     """Print rows under the first one's keys.
 
-    Only `elastic` columns are cut to fit the terminal. `optional` ones are left out when empty.
+    Only `elastic` columns are cut, and only for a terminal. Empty `optional` ones are left out.
     """
     columns = {
         title: [title, *(_cell(row.get(title)) for row in rows)]
@@ -38,7 +38,8 @@ def print_table(
         if title not in optional or any(row.get(title) for row in rows)
     }
     widths = {title: max(map(cell_len, cells)) for title, cells in columns.items()}
-    _shrink(widths, elastic, shutil.get_terminal_size(fallback=(100, 0)).columns)
+    if room := shutil.get_terminal_size(fallback=(0, 0)).columns:
+        _shrink(widths, elastic, room)
     fitted = [_fit(title, cells, widths[title]) for title, cells in columns.items()]
     header, *lines = (_GAP.join(cells).rstrip() for cells in zip(*fitted, strict=True))
     typer.echo("\n".join([typer.style(header, bold=True), *lines]))

@@ -8,14 +8,11 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from offerd.cli.options import duration_flag
 from offerd.errors import Invalid
 
 if TYPE_CHECKING:
     from offerd.client.options import TaskOptions
-
-
-def _need(metavar: str, help: str) -> Any:
-    return typer.Option(metavar=metavar, help=help, rich_help_panel="What each task needs")
 
 
 def _rule(metavar: str, help: str) -> Any:
@@ -24,50 +21,94 @@ def _rule(metavar: str, help: str) -> Any:
 
 @dataclass(frozen=True, slots=True)
 class TaskFlags:
+    cpus: Annotated[
+        str | None, typer.Option(metavar="N", help="Cores for each task. Default: 0.5.")
+    ] = None
+    mem: Annotated[
+        str | None,
+        typer.Option(metavar="SIZE", help="Memory for each task: MiB, or as in 2G. Default: 512."),
+    ] = None
+    gpus: Annotated[
+        str | None,
+        typer.Option(metavar="N", help="GPUs for each task. $CUDA_VISIBLE_DEVICES tells it which."),
+    ] = None
+    ports: Annotated[
+        str | None,
+        typer.Option(
+            metavar="N", help="How many ports each task gets, as $OFFERD_PORT_0 and so on."
+        ),
+    ] = None
+    resources: Annotated[
+        str,
+        typer.Option(
+            metavar="TEXT", help="Anything else that it needs, as in 'disk:10G;licences:1'."
+        ),
+    ] = ""
     count: Annotated[
-        int, typer.Option(metavar="N", help="How many tasks. Each sees its $OFFERD_TASK_INDEX.")
+        int,
+        typer.Option(metavar="N", help="How many tasks. Each sees its $OFFERD_TASK_INDEX, from 0."),
     ] = 1
     gang: Annotated[
         bool,
         typer.Option("--gang", help="Start them all together, and stop the rest if one fails."),
     ] = False
     role: Annotated[
-        str, typer.Option(metavar="ROLE", help="Default: your own; for an operator, *.")
+        str,
+        typer.Option(
+            metavar="ROLE",
+            help="The role whose share they count toward. Default: your own; for an operator, "
+            "the default role.",
+        ),
     ] = ""
     time_limit: Annotated[
         str | None,
-        typer.Option(
-            metavar="DURATION", help="Kill a task after 90s, 15m, 2h... Default: the role's."
-        ),
+        duration_flag("Kill a task after this long, as in 90s or 2h. Default: the role's limit."),
     ] = None
     revocable: Annotated[
         bool,
-        typer.Option("--revocable", help="Use lent room. An evicted task runs again by itself."),
+        typer.Option(
+            "--revocable", help="Run on lent room, outside any quota. An evicted task runs again."
+        ),
     ] = False
-
-    cpus: Annotated[str | None, _need("N", "Default: 0.5.")] = None
-    mem: Annotated[str | None, _need("SIZE", "MiB, or as in 2G. Default: 512.")] = None
-    gpus: Annotated[str | None, _need("N", "$CUDA_VISIBLE_DEVICES tells it which.")] = None
-    ports: Annotated[str | None, _need("N", "How many. $OFFERD_PORT_0... tell it which.")] = None
-    resources: Annotated[str, _need("TEXT", "Anything else, as in 'disk:10G;licences:1'.")] = ""
 
     require: Annotated[
         list[str] | None,
-        _rule("RULE", "Only agents with rack=r1, 'os in a,b', 'ram>=64', ssd... Repeatable."),
+        _rule(
+            "CONSTRAINT",
+            "Only agents that meet it, as in rack=r1, 'os in a,b', 'ram>=64' or ssd. Repeatable.",
+        ),
     ] = None
-    prefer: Annotated[list[str] | None, _rule("RULE", "Such agents first. Repeatable.")] = None
-    avoid: Annotated[list[str] | None, _rule("RULE", "Such agents last. Repeatable.")] = None
+    prefer: Annotated[
+        list[str] | None, _rule("CONSTRAINT", "Agents that meet it come first. Repeatable.")
+    ] = None
+    avoid: Annotated[
+        list[str] | None, _rule("CONSTRAINT", "Agents that meet it come last. Repeatable.")
+    ] = None
     max_per: Annotated[
-        list[str] | None, _rule("ATTR=N", "At most N at a time, as in host=1. Repeatable.")
+        list[str] | None,
+        _rule(
+            "ATTR=N", "At most N tasks for each value of an attribute, as in host=1. Repeatable."
+        ),
     ] = None
     spread: Annotated[
-        list[str] | None, _rule("ATTR", "Evenly over its values, as in rack. Repeatable.")
+        list[str] | None,
+        _rule("ATTR", "Spread evenly over an attribute's values, as in rack. Repeatable."),
     ] = None
     scorer: Annotated[
-        str, _rule("NAME", "safe-balance, safe-overload, spread, pack or interference.")
+        str,
+        _rule(
+            "NAME",
+            "How agents are ranked: safe-balance, safe-overload, spread, pack or interference. "
+            "Default: the cluster's.",
+        ),
     ] = ""
     profile: Annotated[
-        str | None, _rule("TEXT", "For interference, as in ipc=0.6,mem_read=4,mem_write=1 (GB/s).")
+        str | None,
+        _rule(
+            "TEXT",
+            "For the interference scorer, a task's instructions per cycle and its memory traffic "
+            "in GB/s, as in ipc=0.6,mem_read=4,mem_write=1.",
+        ),
     ] = None
 
     def options(self) -> "TaskOptions":

@@ -1,8 +1,10 @@
 """Spells values for people and for programs."""
 
 import json
+import shlex
 import sys
-from collections.abc import Mapping, Sequence
+import time
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import fields
 from typing import Any
 
@@ -23,12 +25,18 @@ def printable(text: str) -> str:
 
 
 def remark(message: str) -> str:
-    """What offerd itself says, marked so that it stands apart from tasks' output."""
-    return "offerd: " + "\n".join(map(printable, message.split("\n")))
+    """Mark what offerd says, to set it apart from tasks' output. An indented line continues one."""
+    lines = map(printable, message.split("\n"))
+    return "\n".join(line if line.startswith("  ") else f"offerd: {line}" for line in lines)
 
 
 def say(message: str) -> None:
     typer.echo(remark(message), err=True)
+
+
+def warn(warnings: Iterable[str]) -> None:
+    for warning in warnings:
+        say(f"warning: {warning}")
 
 
 def print_json(document: object) -> None:
@@ -47,9 +55,11 @@ def plural(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
-def some_of(names: Sequence[str], most: int = 3) -> str:
-    more = f" and {len(names) - most:,} more" if len(names) > most else ""
-    return ", ".join(names[:most]) + more
+def some_of(names: Sequence[str], most: int = 3, total: int = 0, estimated: bool = False) -> str:
+    """Name the first few, of all these or of `total`: "a, b, c and 7 more"."""
+    named = names[:most]
+    more = (total or len(names)) - len(named)
+    return ", ".join(named) + (f" and {'~' * estimated}{more:,} more" if more > 0 else "")
 
 
 def amount(name: str, value: float) -> str:
@@ -76,7 +86,7 @@ def amounts(values: Mapping[str, float]) -> str:
     return ", ".join(describe(name, round(value * MILLI)) for name, value in values.items())
 
 
-def time_limit(seconds: float | None) -> str | None:
+def exact_duration(seconds: float | None) -> str | None:
     """Spell a setting exactly, as it could be typed: "90s", "2h"."""
     return format_duration(round(seconds * 1000)) if seconds else None
 
@@ -93,6 +103,10 @@ def duration(seconds: float) -> str:
     return f"{minutes}m{seconds:02}s" if minutes else f"{seconds}s"
 
 
-def some(named: Sequence[str], total: int, estimated: bool = False) -> str:
-    more = total - len(named)
-    return ", ".join(named) + (f" and {'~' * estimated}{more:,} more" if more > 0 else "")
+def instant(seconds_since_epoch: float) -> str:
+    return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(seconds_since_epoch))
+
+
+def agent_command(connection_file: str = "agent.toml") -> str:
+    flags = f"--connection {shlex.quote(connection_file)} --work-dir /var/lib/offerd/agent"
+    return f"sudo offerd agent {flags}"

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from offerd.cli.table import Row
+from offerd.cli.text import instant
 from offerd.core.status import Status, TaskState
 
 if TYPE_CHECKING:
@@ -32,7 +32,7 @@ def _events(run: Attempt | TaskInfo, number: int, status: Status) -> Iterator[Ro
     ):
         if at is not None:
             yield {
-                "AT": time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(at)),
+                "AT": instant(at),
                 "ATTEMPT": number,
                 "EVENT": event,
                 "AGENT": run.agent,

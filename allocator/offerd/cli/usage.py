@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from datetime import UTC, date, datetime
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -11,6 +12,8 @@ from offerd.cli.connect import connect
 from offerd.cli.options import ConnectionFlag, JsonFlag
 from offerd.cli.table import Row, print_table
 from offerd.cli.text import print_json, say
+from offerd.core.durations import parse_duration
+from offerd.errors import Invalid
 
 if TYPE_CHECKING:
     from offerd.views import Amounts, UsageRow
@@ -18,19 +21,25 @@ if TYPE_CHECKING:
 commands = typer.Typer()
 
 _MIB_IN_GIB = 1024
+_CLOCK_SKEW_SECONDS = 60
 
 
 @commands.command()
 def usage(
     since: Annotated[
-        str, typer.Option(metavar="DURATION", help="How far back, as in 12h or 30d.")
+        str,
+        typer.Option(
+            metavar="WHEN",
+            help="How far back, as in 12h or 30d; or a date in UTC, as in 2026-12-01.",
+        ),
     ] = "30d",
     as_json: JsonFlag = False,
     connection: ConnectionFlag = None,
 ) -> None:
     """Add up the resource-hours that were booked and used, by role and user."""
+    span_seconds = _seconds_back(since)
     with connect(connection) as client:
-        report = client.usage(since)
+        report = client.usage(span_seconds)
     start = time.strftime("%Y-%m-%d %H:%M %Z", time.localtime(report.since_at))
     if as_json:
         print_json(report)
@@ -40,6 +49,21 @@ def usage(
         rows = list(map(_row, report.rows))
         print_table(rows, optional=("GPU-HOURS", "BORROWED"))
         typer.echo(f"\nSince {start}. USED is measured, as a part of what was booked or borrowed.")
+
+
+def _seconds_back(since: str) -> float:
+    try:
+        day = date.fromisoformat(since.strip())
+    except ValueError:
+        try:
+            return parse_duration(since) / 1000
+        except Invalid as error:
+            raise Invalid(f"--since: {error}; or give a date, as in 2026-12-01") from None
+    seconds = time.time() - datetime(day.year, day.month, day.day, tzinfo=UTC).timestamp()
+    if seconds < 0:
+        raise Invalid(f"--since: {day} has not begun yet, in UTC")
+    # The master rounds the start down, so a little too early would add the whole day before.
+    return max(seconds - _CLOCK_SKEW_SECONDS, 0)
 
 
 def _row(row: UsageRow) -> Row:

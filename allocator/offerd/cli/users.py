@@ -1,9 +1,9 @@
-"""`offerd users` and `offerd audit`."""
+"""`offerd users` and its subcommands."""
 
 from __future__ import annotations
 
 import os
-import time
+from dataclasses import replace
 from itertools import product
 from pathlib import Path
 from shlex import quote
@@ -14,35 +14,44 @@ import typer
 from offerd.cli.connect import connect
 from offerd.cli.options import ConnectionFlag, JsonFlag, with_group_flags
 from offerd.cli.table import Row, print_table
-from offerd.cli.text import plain, plural, print_json, printable, say
+from offerd.cli.text import agent_command, plain, plural, print_json, printable, say
 from offerd.core.names import is_within
-from offerd.errors import Conflict, Invalid
+from offerd.errors import Conflict, Invalid, OfferdError
 
 if TYPE_CHECKING:
     from offerd.client.blocking import Client
-    from offerd.views import AuditEntry, Grant, UserInfo
-
-AUDIT_ROWS = 50
+    from offerd.views import Grant, UserInfo
 
 commands = typer.Typer()
 group = typer.Typer()
 commands.add_typer(group, name="users")
 
-NameArgument = Annotated[str, typer.Argument(metavar="NAME")]
+NameArgument = Annotated[str, typer.Argument(metavar="NAME", help="The user's name.")]
 GroupsFlag = Annotated[
     list[str] | None,
-    typer.Option("--role", metavar="ROLE", help="Give it the role ROLE/NAME. Repeatable."),
+    typer.Option(
+        "--role",
+        metavar="ROLE",
+        help="Give it a role of its own under this one, ROLE/NAME. Repeatable.",
+    ),
 ]
 ExactFlag = Annotated[
     list[str] | None,
-    typer.Option("--exact-role", metavar="ROLE", help="Give it ROLE itself, as for a framework."),
+    typer.Option(
+        "--exact-role", metavar="ROLE", help="Give it ROLE itself, as for a framework. Repeatable."
+    ),
 ]
 UnixUserFlag = Annotated[
     str | None,
-    typer.Option(metavar="USER", help="Whom root's agents run its tasks as. Empty: nobody."),
+    typer.Option(
+        metavar="USER",
+        help="The account that runs its tasks on agents that are root. It must exist on every "
+        "host. With none, or an empty text, they run as the Unix user `nobody`.",
+    ),
 ]
 OutFlag = Annotated[
-    Path | None, typer.Option(metavar="FILE", help="Its connection file. Default: NAME.toml.")
+    Path | None,
+    typer.Option(metavar="FILE", help="Where to write its connection file. Default: NAME.toml."),
 ]
 
 
@@ -52,7 +61,6 @@ def users(
 ) -> None:
     """List who has a token: users, operators and agents."""
     if context.invoked_subcommand:
-        context.obj = (as_json, connection)
         return
     with connect(connection) as client:
         listing = client.users()
@@ -66,9 +74,12 @@ def add(
     groups: GroupsFlag = None,
     exact: ExactFlag = None,
     unix_user: UnixUserFlag = None,
-    operator: Annotated[bool, typer.Option("--operator", help="It may do anything.")] = False,
+    operator: Annotated[
+        bool, typer.Option("--operator", help="Make an operator, who may do anything.")
+    ] = False,
     agent: Annotated[
-        bool, typer.Option("--agent", help="It may only be the agent of this name.")
+        bool,
+        typer.Option("--agent", help="Make a token that is good only for being the agent NAME."),
     ] = False,
     out: OutFlag = None,
     as_json: JsonFlag = False,
@@ -79,8 +90,10 @@ def add(
     if operator and agent:
         raise Invalid("choose one of --operator and --agent")
     kind = "operator" if operator else "agent" if agent else "user"
-    file = _free_file(name, out)
     with connect(connection) as client:
+        if any(user.name == name for user in client.users()):
+            raise Conflict(f"{name} exists already; `offerd users set` changes it")
+        file = _file_for_token(client, name, out)
         if kind == "user" and not (groups or exact):
             groups = [""]
         roles = [*_own_roles(client, name, groups), *(exact or ())]
@@ -108,8 +121,8 @@ def set_user(
         raise Invalid("--out needs --new-token: the master cannot give the old token out again")
     if not (groups or exact or new_token) and unix_user is None:
         raise Invalid("name a change: --role, --exact-role, --unix-user or --new-token")
-    file = _free_file(name, out) if new_token else None
     with connect(connection) as client:
+        file = _file_for_token(client, name, out) if new_token else None
         roles = [*_own_roles(client, name, groups), *(exact or ())]
         grant = client.set_user(name, roles=roles, unix_user=unix_user, new_token=new_token)
     _hand_over(grant, file, as_json)
@@ -132,20 +145,6 @@ def remove(
         say(f"it leaves {work}; `offerd frameworks` lists them, and `offerd kill` stops them")
 
 
-@commands.command()
-def audit(
-    every: Annotated[
-        bool, typer.Option("--all", "-a", help=f"Go past {AUDIT_ROWS} rows, as --json does.")
-    ] = False,
-    as_json: JsonFlag = False,
-    connection: ConnectionFlag = None,
-) -> None:
-    """List the changes of policy, and who made them, the latest last."""
-    with connect(connection) as client:
-        entries = client.audit(limit=0 if every or as_json else AUDIT_ROWS)
-    print_json(entries) if as_json else print_table(list(map(_audit_row, entries)))
-
-
 def _own_roles(client: Client, name: str, groups: list[str] | None) -> list[str]:
     """A role covers all beneath it, so nobody may get a group's role by a slip."""
     roles = [f"{each.rstrip('/')}/{name}" if each else name for each in groups or ()]
@@ -160,14 +159,31 @@ def _own_roles(client: Client, name: str, groups: list[str] | None) -> list[str]
     return roles
 
 
-def _free_file(name: str, out: Path | None) -> Path:
+def _file_for_token(client: Client, name: str, out: Path | None) -> Path:
     """A token is given out once, so be sure beforehand that it can be kept."""
     file = out or Path(f"{name.replace('/', '-')}.toml")
-    if os.path.lexists(file):
+    if os.path.lexists(file) and not _holds_token_of(client, name, file):
         raise Conflict(f"{file} exists already; name another file with --out")
     if not os.path.isdir(file.parent) or not os.access(file.parent, os.W_OK):  # noqa: PTH112
         raise Invalid(f"cannot write in {file.parent.absolute()}; name another file with --out")
     return file
+
+
+def _holds_token_of(client: Client, name: str, file: Path) -> bool:
+    """Only such a file loses nothing by being replaced, since its token is about to go."""
+    from offerd.client.blocking import Client
+    from offerd.connection import Connection
+
+    if file.is_symlink() or not file.is_file():
+        return False
+    try:
+        kept = Connection.read(file)
+        if set(kept.masters).isdisjoint(client.connection.masters):
+            return False  # Another cluster's token is none of this one's business.
+        with Client(replace(client.connection, token=kept.token)) as holder:
+            return holder.cluster().principal == name
+    except OfferdError:
+        return False
 
 
 def _hand_over(grant: Grant, file: Path | None, as_json: bool) -> None:
@@ -179,8 +195,8 @@ def _hand_over(grant: Grant, file: Path | None, as_json: bool) -> None:
         return
     print_table([_user_row(user)])
     if file and user.kind == "agent":
-        flags = f"--name {quote(user.name)} --connection {quote(file.name)} --work-dir DIR"
-        say(f"copy {file} to that host, and there run: offerd agent {flags}")
+        command = f"{agent_command(file.name)} --name {quote(user.name)}"
+        say(f"copy {file} to that host, and there run: {command}")
     elif file:
         say(f"give {file} to {user.name} alone, to keep as ~/.config/offerd/connection.toml")
 
@@ -191,14 +207,4 @@ def _user_row(user: UserInfo) -> Row:
         "KIND": user.kind,
         "ROLES": " ".join(user.roles),
         "UNIX-USER": user.unix_user,
-    }
-
-
-def _audit_row(entry: AuditEntry) -> Row:
-    return {
-        "TIME": time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(entry.at)),
-        "WHO": entry.principal,
-        "ACTION": entry.action,
-        "SUBJECT": entry.subject,
-        "DETAILS": entry.details,
     }

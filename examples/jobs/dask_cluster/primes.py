@@ -5,6 +5,8 @@ Dask has no authentication by default, so all of it listens on loopback: run thi
 
 import math
 import os
+import signal
+import sys
 import time
 from contextlib import ExitStack
 from pathlib import Path
@@ -25,6 +27,7 @@ def count_primes(start):
 
 
 def until(condition, what):
+    print(f"waiting for {what}; `offerd jobs` shows any delay's cause", file=sys.stderr)
     deadline = time.monotonic() + PATIENCE_SECONDS
     while not (result := condition()):
         if time.monotonic() > deadline:
@@ -34,6 +37,7 @@ def until(condition, what):
 
 
 def main():
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # So that its services are killed.
     with offerd.Client() as cluster, ExitStack() as cleanup:
 
         def start(file, **env):
@@ -54,7 +58,7 @@ def main():
 
         for replicas in (1, 3, 1):
             cluster.scale(workers, replicas)
-            until(lambda wanted=replicas: len(dask.nthreads()) == wanted, f"{replicas} workers")
+            until(lambda wanted=replicas: len(dask.nthreads()) == wanted, f"{replicas} worker(s)")
             chunks = dask.map(count_primes, range(0, BELOW, CHUNK), pure=False)
             counts, names = zip(*dask.gather(chunks), strict=True)
             print(f"{sum(counts)} primes below {BELOW}, by {len(set(names))} of {replicas} workers")

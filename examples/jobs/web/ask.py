@@ -3,7 +3,10 @@
 import json
 import subprocess
 import sys
+import time
 from http.client import HTTPConnection, HTTPException
+
+PATIENCE_SECONDS = 30
 
 
 def replicas():
@@ -26,4 +29,9 @@ def ask(addresses):
 
 
 if __name__ == "__main__":
-    print(ask(replicas()) or sys.exit("no replica answers"))
+    deadline = time.monotonic() + PATIENCE_SECONDS
+    while not (answer := ask(replicas())):
+        if time.monotonic() > deadline:
+            sys.exit("no replica answers; `offerd jobs` says why")
+        time.sleep(1)
+    print(answer)

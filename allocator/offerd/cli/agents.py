@@ -1,4 +1,4 @@
-"""The commands about what the cluster is made of: agents and shared pools."""
+"""`offerd agents` and `offerd agents remove`."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from offerd.cli.connect import connect
 from offerd.cli.options import ConnectionFlag, JsonFlag, with_group_flags
 from offerd.cli.table import Row, print_table
 from offerd.cli.text import (
-    amount,
+    agent_command,
     amount_in,
     cell_amounts,
     duration,
@@ -22,7 +22,7 @@ from offerd.cli.text import (
 )
 
 if TYPE_CHECKING:
-    from offerd.views import AgentInfo, PoolInfo
+    from offerd.views import AgentInfo
 
 commands = typer.Typer()
 group = typer.Typer()
@@ -30,7 +30,7 @@ commands.add_typer(group, name="agents")
 
 _LENT = ("cpus", "mem", "gpus")  # --json has the rest.
 
-AgentArgument = Annotated[str, typer.Argument(metavar="AGENT", help="Its name.")]
+AgentArgument = Annotated[str, typer.Argument(metavar="AGENT", help="The agent's name.")]
 
 
 @group.callback(invoke_without_command=True)
@@ -39,14 +39,13 @@ def agents(
 ) -> None:
     """List agents, with what is booked on them and their real load."""
     if context.invoked_subcommand:
-        context.obj = (as_json, connection)
         return
     with connect(connection) as client:
         listing = client.agents()
     if as_json:
         print_json(listing)
     elif not listing:
-        say("no agents yet; start one on each host with `offerd agent --work-dir DIR`")
+        say(f"no agents yet; start one on each host with `{agent_command()}`")
     else:
         texts = ("OTHER", "ATTRIBUTES", "NOTE")
         rows = list(map(_agent_row, listing))
@@ -68,19 +67,6 @@ def remove(
         print_json({"agent": agent, "lost_tasks": lost})
     else:
         typer.echo(f"{printable(agent)} is removed, with {plural(lost, 'task')} lost")
-
-
-@commands.command()
-def pools(as_json: JsonFlag = False, connection: ConnectionFlag = None) -> None:
-    """List the shared pools, such as licences, and what is left in each."""
-    with connect(connection) as client:
-        listing = client.pools()
-    if as_json:
-        print_json(listing)
-    elif not listing:
-        say("no shared pools; declare one as a [[pool]] in the master's config file")
-    else:
-        print_table(list(map(_pool_row, listing)))
 
 
 def _agent_row(agent: AgentInfo) -> Row:
@@ -120,14 +106,3 @@ def _note(agent: AgentInfo) -> str:
     if not (agent.drain_deadline_at and agent.tasks):
         return agent.drain_reason
     return f"{agent.drain_reason} ({duration(agent.drain_deadline_at - time.time())} left)".strip()
-
-
-def _pool_row(pool: PoolInfo) -> Row:
-    return {
-        "NAME": pool.name,
-        "RESOURCE": pool.resource,
-        "SIZE": amount(pool.resource, pool.size),
-        "HELD": amount(pool.resource, pool.held),
-        "FREE": amount(pool.resource, max(pool.size - pool.held, 0)),
-        "AGENTS": pool.agents,
-    }

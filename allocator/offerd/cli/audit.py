@@ -1,0 +1,39 @@
+"""`offerd audit`."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import typer
+
+from offerd.cli.connect import connect
+from offerd.cli.options import LISTED_ROWS, AllRowsFlag, ConnectionFlag, JsonFlag
+from offerd.cli.table import Row, print_table
+from offerd.cli.text import instant, print_json
+
+if TYPE_CHECKING:
+    from offerd.views import AuditEntry
+
+commands = typer.Typer()
+
+
+@commands.command()
+def audit(
+    every: AllRowsFlag = False,
+    as_json: JsonFlag = False,
+    connection: ConnectionFlag = None,
+) -> None:
+    """List the latest changes of policy, and who made them, in the order of time."""
+    with connect(connection) as client:
+        entries = client.audit(limit=0 if every or as_json else LISTED_ROWS)
+    print_json(entries) if as_json else print_table(list(map(_audit_row, entries)))
+
+
+def _audit_row(entry: AuditEntry) -> Row:
+    return {
+        "TIME": instant(entry.at),
+        "WHO": entry.principal or "(master)",
+        "ACTION": entry.action,
+        "SUBJECT": entry.subject,
+        "DETAILS": entry.details,
+    }

@@ -1,0 +1,40 @@
+"""`offerd logs`."""
+
+from typing import Annotated
+
+import typer
+
+from offerd.cli.connect import connect
+from offerd.cli.options import ConnectionFlag, JsonFlag, WorkArgument
+from offerd.cli.screen import Screen
+from offerd.cli.text import print_json
+from offerd.cli.waiting import held_back
+
+commands = typer.Typer()
+
+
+@commands.command()
+def logs(
+    id: WorkArgument,
+    follow: Annotated[
+        bool, typer.Option("--follow", "-f", help="Go on until every task has ended.")
+    ] = False,
+    as_json: JsonFlag = False,
+    connection: ConnectionFlag = None,
+) -> None:
+    """Print what tasks wrote, each stream to its own."""
+    from offerd.client.output import transcribe
+
+    screen = Screen()
+    with connect(connection, screen.report_outage) as client:
+        progress = client.progress(id)
+        if progress.pending == progress.total:
+            why = held_back(client, progress.id) or f"`offerd explain {progress.id}` says why"
+            screen.say(f"{progress.id} has yet to start; {why}")
+        pieces = client.logs(progress.id, follow=follow)
+        if as_json:
+            print_json(output := transcribe(pieces))
+            readable = not any(task.error for task in output)
+        else:
+            readable = screen.relay(pieces, progress.total > 1)
+    raise typer.Exit(0 if readable else 1)
