@@ -1,7 +1,6 @@
 """The core's books as plain values, to compare two states, and a store for its records."""
 
-from copy import deepcopy
-from dataclasses import fields
+from copy import copy
 from functools import cache
 
 from pydantic import TypeAdapter
@@ -38,7 +37,7 @@ def lasting_books(state):
         "frameworks": {each.info.id: (each.info, set(each.tasks)) for each in frameworks},
         "requests": {request.id: _lasting(state, request) for request in requests},
         "tasks": {task.id: _values(task) for task in state.tasks.values()},
-        "jobs": {job.id: deepcopy(_values(job)) for job in state.jobs.values()},
+        "jobs": {job.id: _job(job) for job in state.jobs.values()},
         "history": (set(state.past_tasks), set(state.past_jobs)),
     }
 
@@ -54,7 +53,11 @@ def all_books(state):
 
 
 def _values(record):
-    return {field.name: getattr(record, field.name) for field in fields(record)}
+    return {name: getattr(record, name) for name in record.__slots__}
+
+
+def _job(job):
+    return _values(job) | {"outcomes": dict(job.outcomes), "service": copy(job.service)}
 
 
 def _lasting(state, request):

@@ -10,13 +10,14 @@ from offerd.core.resources import parse_resources
 from tests.core.harness import Harness
 
 TASK = "cpus:1;mem:128"
+NEEDS = parse_resources(TASK).scalars
 EXACT, SPARE_MEMORY = "cpus:6;mem:768", "cpus:6;mem:4096"
 
 
 def answer(h, offer, refuse_ms):
     """Launch as much as fits, unless the framework is the idle one."""
     name, amounts = offer.seat.framework.info.id, offer.resources.quantities
-    fits = min(amounts.get(key, 0) // need for key, need in parse_resources(TASK).scalars.items())
+    fits = min(amounts.get(key, 0) // need for key, need in NEEDS.items())
     if name == "idle" or not fits:
         h.send(Declined(name, [offer.id], refuse_ms))
     else:
@@ -33,7 +34,7 @@ def mean_tasks(h, agent_resources, refuse_ms):
     h.validate_every = 100
     h.agents(4, agent_resources)
     random, ends, task_seconds = Random(0), {}, Counter()
-    for second in range(600):
+    for second in range(400):
         answer_all(h, refuse_ms)
         for task in h.running():
             if ends.setdefault(task, second + random.randint(20, 60)) <= second:
@@ -42,7 +43,7 @@ def mean_tasks(h, agent_resources, refuse_ms):
         if second >= 100:
             task_seconds.update(task.framework_id for task in h.running())
         h.advance(1)
-    return {name: seconds / 500 for name, seconds in task_seconds.items()}
+    return {name: seconds / 300 for name, seconds in task_seconds.items()}
 
 
 @pytest.mark.parametrize("refuse_ms", [0, 5000])

@@ -2,9 +2,9 @@
 
 from collections import Counter
 from itertools import count
+from random import Random
 
-from hypothesis import given, settings
-from hypothesis import strategies as st
+import pytest
 
 from offerd.core import events
 from offerd.core.books.records import AgentInfo, FrameworkInfo, Job
@@ -143,33 +143,30 @@ class Chaos:
         return events.RoleSet(RoleSettings(name=self.pick(ROLES), weight=self.pick([0.5, 3])))
 
 
-@settings(max_examples=25)
-@given(st.randoms(use_true_random=True))
-def test_nothing_is_lost_or_made_up_and_a_refusal_changes_nothing(random):
-    for state in Chaos(random).states(100):
-        for agent in state.agents:
-            parts = [each.resources for each in (*agent.tasks.values(), *agent.offers.values())]
-            counted = sum((Counter(part.counts) for part in parts), Counter(agent.free.counts))
-            assert counted == agent.info.resources.counts
-            assert sum(parts, agent.free) == agent.info.resources
+def check_that_nothing_is_lost_or_made_up(state):
+    for agent in state.agents:
+        parts = [each.resources for each in (*agent.tasks.values(), *agent.offers.values())]
+        counted = Counter(agent.free.counts)
+        for part in parts:
+            counted.update(part.counts)
+        assert counted == agent.info.resources.counts
+        assert sum(parts, agent.free) == agent.info.resources
 
 
-@settings(max_examples=15)
-@given(st.randoms(use_true_random=True))
-def test_no_request_waits_while_its_explanation_says_that_it_fits(random):
-    for state in Chaos(random).states(100):
-        for seat in state.waiting_seats:
-            for request in seat.waiting:
-                assert not explain(state, Ask(request.shape, request.role, seat)).fits
+def check_that_nothing_waits_which_is_said_to_fit(state):
+    for seat in state.waiting_seats:
+        for request in seat.waiting:
+            assert not explain(state, Ask(request.shape, request.role, seat)).fits
 
 
-@settings(max_examples=15)
-@given(st.randoms(use_true_random=True))
-def test_the_stored_records_rebuild_the_same_books(random):
-    chaos = Chaos(random)
-    for _ in range(4):
-        for _ in range(25):
-            chaos.step()
+@pytest.mark.parametrize("seed", range(16))
+def test_the_books_add_up_and_the_stored_records_rebuild_them(seed):
+    chaos = Chaos(Random(seed))
+    steps = 25 if seed % 2 else 100  # Between restarts, each of which thins the cluster out.
+    for _ in range(100 // steps):
+        for state in chaos.states(steps):
+            check_that_nothing_is_lost_or_made_up(state)
+            check_that_nothing_waits_which_is_said_to_fit(state)
         before = lasting_books(chaos.h.state)
         chaos.restart()
         assert lasting_books(chaos.h.state) == before

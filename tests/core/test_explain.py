@@ -44,9 +44,10 @@ def test_each_agent_is_counted_once_under_its_own_cause(leaves, cause):
     assert said["resources"] == ["too small: has 1 cpu, and the task needs 2"]
     assert said["offered"] == ["on offer to H"]
     assert said["gate"] == [
-        "cpus would pass 90% with risk 1.00, over the budget of 0.3 "
-        "(75% of the host is in use beyond what tasks asked for)"
+        "other processes use 75% of its cpus, the load swings by 10%, this task would add 50%: "
+        "the risk of passing 90% is 1.00, over the budget of 0.3"
     ]
+    assert why.summary.startswith(f"it fits on no agent now (1 agent rejected by {cause}, 3 by ")
     assert "Revive the framework to clear its filters." in why.advice
 
 
@@ -71,7 +72,12 @@ def test_as_many_tasks_run_as_it_says_fit():
         ("cpus:6", "resources", "busy: 5 cpus free", "more than 4 cpus that role * may use"),
         ("cpus:4", "reservation", "reserved: cpus(eng):2", "Run in a role that holds"),
         ("cpus:1;ports:[80-80]", "ports", "ports:[80-80] is not free", "Ask for a number of ports"),
-        ("mem:600", "gate", "mem would pass 90%", "ask for at most 400 MiB mem"),
+        (
+            "mem:600",
+            "gate",
+            "50% of its mem, this task would add 60%",
+            "ask for at most 400 MiB mem",
+        ),
     ],
 )
 def test_a_cause_comes_with_figures_and_advice(shape, predicate, message, advice):
@@ -83,6 +89,36 @@ def test_a_cause_comes_with_figures_and_advice(shape, predicate, message, advice
     assert why.rejected == {predicate: 1}
     assert message in messages(why)[predicate][0]
     assert advice in why.advice[0]
+
+
+@pytest.mark.parametrize("hostname", ["localhost", "node1"])
+def test_the_gate_names_each_part_of_the_load_and_its_switch_on_a_dev_cluster(hostname):
+    h = Harness()
+    h.send(AgentRegistered(AgentInfo("a", "a", parse_resources("cpus:4"), hostname)))
+    h.job("j", "cpus:1")
+    h.load("a", cpus=(7, 0))
+    why = h.explain("cpus:2")
+    parts = "other processes use 100% of its cpus, tasks count for 25%, this task would add 50%: "
+    assert messages(why)["gate"][0].startswith(parts)
+    assert ("--gate off" in why.advice[0]) == (hostname == "localhost")
+
+
+@pytest.mark.parametrize(
+    ("guarantee", "cause", "advice"), [(16, "quota", "Other roles' guar"), (1, "gate", "Wait for")]
+)
+def test_a_guarantee_is_blamed_before_the_load_if_it_would_outlast_that(guarantee, cause, advice):
+    h = Harness(role=[{"name": "lab", "guarantee": f"cpus:{guarantee}"}])
+    h.agent("a", "cpus:4")
+    h.load("a", cpus=(3.9, 0))
+    why = h.explain("cpus:1")
+    assert why.rejected == {cause: 1}
+    assert why.advice[0].startswith(advice)
+
+
+def test_one_standard_resource_is_never_suggested_for_another():
+    h = Harness()
+    h.agent("a", "cpus:4;mem:8")
+    assert h.explain("mem:1;gpus:1").advice == ["No agent or pool has any gpus."]
 
 
 def test_a_reservation_fits_its_own_role_and_those_beneath_it():
@@ -221,4 +257,4 @@ def test_the_simulator_explains_by_the_clock_at_its_end():
     simulation = Simulation(check_scenario(scenario, "scenario").workload(), [])
     simulation.run()
     why = explain(simulation.core.state, Ask(parse_resources("cpus:1"), "*"))
-    assert messages(why) == {"hold": ["held for large, which has waited 99 s for cpus:2"]}
+    assert messages(why) == {"hold": ["held for large, which has waited 99 s for 2 cpus"]}

@@ -73,7 +73,7 @@ def test_a_hold_binds_its_own_frameworks_smaller_tasks(holding):
     holding.job("small", "cpus:1", user="l")
     assert not holding.running("small")
     assert messages(holding.explain_request("small")) == {
-        "hold": ["held for job large, which has waited 30 s for cpus:4"]
+        "hold": ["held for job large, which has waited 30 s for 4 cpus"]
     }
     assert holding.explain_request("large").summary.endswith("room is held for it on a")
 

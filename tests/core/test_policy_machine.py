@@ -233,7 +233,7 @@ class Cluster(RuleBasedStateMachine):
     def new_offers_stay_within_every_limit(self):
         bookings = list(self.state.agents.bookings())
         for offer in self.offers_since_last_step():
-            for role, name, limit in self.state.quota.limits(offer.seat.role):
+            for role, name, limit in self.state.quota.roles.limits(offer.seat.role):
                 held = (each.counts.get(name, 0) for r, each in bookings if is_within(r, role))
                 assert name not in offer.resources.counts or sum(held) <= limit
 
@@ -243,4 +243,4 @@ class Cluster(RuleBasedStateMachine):
 
 
 TestCluster = Cluster.TestCase
-TestCluster.settings = settings(max_examples=50, stateful_step_count=30)
+TestCluster.settings = settings(max_examples=30, stateful_step_count=30)

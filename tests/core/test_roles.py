@@ -2,8 +2,7 @@
 
 import pytest
 
-from offerd.core.durations import format_duration, parse_duration
-from offerd.core.effects import Effect, Kill
+from offerd.core.effects import Effect, Kill, RoleChangeDropped
 from offerd.core.events import Accepted, RequestSet, RoleSet, TaskSpec
 from offerd.core.names import check_name
 from offerd.core.resources import parse_resources
@@ -104,31 +103,17 @@ def test_a_task_is_killed_at_its_time_limit_and_told_why(timed):
     assert task.status.message == "it ran past its time limit of 1m"
 
 
-@pytest.mark.parametrize(
-    ("written", "shown"),
-    [(90, "90s"), ("500ms", "0.5s"), (" 1.5 H ", "90m"), ("60min", "1h"), ("7d", "7d"), (0, "0s")],
-)
-def test_durations_are_read_as_people_write_them(written, shown):
-    assert format_duration(parse_duration(written)) == shown
-
-
-@pytest.mark.parametrize("written", ["", "soon", "1w", -1, True, float("nan"), "9999d"])
-def test_a_bad_duration_is_refused(written):
-    with pytest.raises(Invalid, match="duration"):
-        parse_duration(written)
-
-
-def test_changes_that_contradict_an_edited_config_are_dropped_with_a_warning(caplog):
+def test_changes_that_contradict_an_edited_config_are_dropped_with_a_warning():
     h = DurableHarness(role=[{"name": "lab", "guarantee": "cpus:8"}])
     h.role("lab/ci", guarantee="cpus:6")
     h.role("ops", weight=3)
     h.state.settings = Settings.model_validate({"role": [{"name": "lab", "guarantee": "cpus:4"}]})
     h.restart()
     assert h.state.quota.roles.declared.keys() == {"lab", "ops"}
-    [warning] = caplog.records
-    assert (warning.role, "cpus:6" in warning.change) == ("lab/ci", True)
-    assert "config file: the children of role 'lab' are guaranteed 6 cpus" in warning.cause
     h.send()
+    [warning] = h.drain(RoleChangeDropped)
+    assert (warning.change.id, warning.change.role.guarantee) == ("lab/ci", {"cpus": 6000})
+    assert "config file: the children of role 'lab' are guaranteed 6 cpus" in warning.cause
     assert [change.id for change in h.store.records()] == ["ops"]
 
 

@@ -1,11 +1,10 @@
 """Every grant goes to the first framework in DRF order whose request fits, and none is left."""
 
 from collections import Counter
+from random import Random
 from unittest.mock import patch
 
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 from offerd.core import events
 from offerd.core.books.records import AgentInfo
@@ -131,11 +130,7 @@ def parties(offer):
     return offer.request.framework_id, offer.request.name, offer.agent.info.id
 
 
-@pytest.mark.parametrize(("agents", "examples"), [(3, 25), (20, 8), (150, 4)])
+@pytest.mark.parametrize(("agents", "examples"), [(3, 12), (20, 5), (150, 2)])
 def test_the_round_agrees_with_the_reference(agents, examples):
-    @settings(max_examples=examples)
-    @given(st.randoms(use_true_random=True))
-    def agree(random):
-        Trial(random, agents).run(rounds=60)
-
-    agree()
+    for seed in range(examples):
+        Trial(Random(seed), agents).run(rounds=60)

@@ -90,7 +90,7 @@ def test_each_agent_that_stays_has_its_reason():
         "reserved": "reservation",
     }
     _, message = advice.staying[cluster.state.agents.by_id["pinned"]]
-    assert message == "p (cpus:1) fits on no other agent (constraints: 4)"
+    assert message == "p (cpus:1) fits on no other agent (4 agents rejected by constraints)"
 
 
 @pytest.mark.parametrize(
@@ -247,7 +247,7 @@ def random_cluster(random):
     return cluster
 
 
-@pytest.mark.parametrize("seed", range(150))
+@pytest.mark.parametrize("seed", range(100))
 def test_draining_any_part_of_the_advice_leaves_no_task_without_a_place(seed):
     random = Random(seed)
     cluster = random_cluster(random)

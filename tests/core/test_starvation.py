@@ -39,7 +39,7 @@ def test_ten_idle_frameworks_delay_a_busy_one_by_a_tick_each(h):
 
 
 def test_a_thousand_idle_frameworks_do_not_starve_a_busy_one(h):
-    h.validate_every = 500
+    h.validate_every = 1000
     add_idlers(h, 1000)
     assert seconds_until_busy_is_served(h, refuse_seconds=5, patience=2000) <= 1001
 

@@ -95,14 +95,11 @@ def test_what_is_left_out_is_counted(tmp_path):
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        (
-            "whole,1000",
-            "whole,lots",
-            "line 4: cpu_milli must be a number from 0 to 1e+12, not 'lots'",
-        ),
+        ("whole,1000", "whole,lots", "line 4: cpu_milli must be a plain number, such as 1500"),
+        ("whole,1000", "whole,nan", "line 4: cpu_milli must be a number from 0 to 1,000,000,"),
         ("whole,1000", "whole,0.5", "line 4: cpu_milli must be a whole number"),
         ("4096", "-5", "line 2: memory_mib: "),
-        ("1,500,,BE", "1,1500,,BE", "line 3: gpu_milli must be a number from 0 to 1000"),
+        ("1,500,,BE", "1,1500,,BE", "line 3: gpu_milli must be a number from 0 to 1,000"),
         ("1020,1120", "1020,1019", "line 4: pod 'whole' has a deletion_time before its start"),
         ("half-b", "half-a", "line 3: pod 'half-a' is listed twice"),
         (",LS,", ",,", "line 2: the qos is empty"),
@@ -127,10 +124,11 @@ def test_a_faulty_row_is_refused_with_its_file_and_line(tmp_path, old, new, mess
     [
         (b"", "the file is empty"),
         (PODS.read_text().splitlines()[0], "has no pod to replay"),
+        ("sep=,\n" + PODS.read_text(), "the header must be the first line"),
         (PODS.read_text().encode("utf-16"), "is not UTF-8 text"),
         (gzip.compress(PODS.read_bytes())[:-20], "damaged or incomplete gzip file"),
     ],
-    ids=["empty", "header alone", "utf-16", "cut short"],
+    ids=["empty", "header alone", "a line above it", "utf-16", "cut short"],
 )
 def test_a_faulty_file_is_refused(tmp_path, content, message):
     with pytest.raises(Invalid, match=message):

@@ -47,6 +47,20 @@ def test_frameworks_that_start_together_get_equal_dominant_shares():
     assert [each.pending for each in outcome.frameworks.values()] == [97, 98]
 
 
+def test_what_waits_is_explained_as_of_the_end_and_in_plain_units():
+    outcome = example("drf.toml")
+    assert (outcome.end_s, outcome.waiting[0].task) == (0, "1 cpu, 4 GiB mem")
+    assert "held" not in outcome.waiting[0].explanation.summary
+    pooled = run(framework=WORK | {"task": "cpus:1;seats:1", "gang": 5}, pool=[POOL])
+    assert pooled.waiting[0].task == "5 x (1 cpu, 1 unit of seats)"
+
+
+def test_a_run_ends_once_loans_have_had_their_chance_to_be_rebalanced():
+    loans = WORK | {"revocable": True}
+    outcome = run(framework=[loans, loans | {"name": "B", "start": 1}])
+    assert (running(outcome), outcome.frameworks["B"].first_start) == ({"A": 2, "B": 2}, 31)
+
+
 def test_a_late_role_reaches_its_weight_when_tasks_end():
     outcome = example("teams.toml")
     assert running(outcome) == {"sweep": 16, "etl": 16, "builds": 16}

@@ -102,11 +102,11 @@ def test_the_machines_size_can_be_given():
         ("6 0 -1 10 1", "a job has 18 fields with spaces between them, and this line has 5"),
         (line(6).replace(" ", ","), "a job has 18 fields"),
         (line(5), "job 5 is listed twice"),
-        (line(6, run="1h"), "run time must be a number from 0 to 1e+10, not '1h'"),
+        (line(6, run="1h"), "run time must be a plain number, such as 1500, not '1h'"),
         (line(6, run=-2), "run time must be a number"),
         (line(6, submit="1.500"), "submit time '1.500' is ambiguous"),
         (line(6, processors=1.5), "allocated processors must be a whole number"),
-        ("; MaxProcs: 1000000", "MaxProcs must be a number from 0 to 100000"),
+        ("; MaxProcs: 1000000", "MaxProcs must be a number from 0 to 100,000"),
     ],
 )
 def test_a_faulty_line_is_refused_with_its_file_and_number(tmp_path, faulty, message):

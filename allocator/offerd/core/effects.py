@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from offerd.core.books.parties import Agent, Offer
-from offerd.core.books.records import Drain, Record, Task
+from offerd.core.books.records import Drain, Record, RoleChange, Task
 from offerd.core.command import Command
 from offerd.core.status import Status
 
@@ -107,6 +107,14 @@ class ExecutorEnded:
     executor: Task
 
 
+@dataclass(frozen=True, slots=True)
+class RoleChangeDropped:
+    """For the operator: the settings have overruled a change that was stored."""
+
+    change: RoleChange
+    cause: str
+
+
 Effect = (
     Save
     | Forget
@@ -122,4 +130,5 @@ Effect = (
     | TellExecutor
     | TellFramework
     | ExecutorEnded
+    | RoleChangeDropped
 )

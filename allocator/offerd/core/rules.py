@@ -56,6 +56,11 @@ class Rules:
             raise Invalid("a time limit must be more than zero")
 
     @property
+    def at_once(self) -> int:
+        """How many tasks must be placed for any to start."""
+        return self.gang or 1
+
+    @property
     def one_by_one(self) -> Rules:
         return replace(self, gang=0) if self.gang else self
 

@@ -7,7 +7,6 @@ beneath one child named ".", which competes with the role's sub-roles at weight 
 from __future__ import annotations
 
 from bisect import bisect_left, insort
-from collections import Counter
 from collections.abc import Callable, Container, Iterator
 from typing import Generic, TypeVar
 
@@ -184,16 +183,22 @@ class Sorter(Generic[Client]):
 
     def validate(self) -> None:
         self._notice_totals()
+        clients = 0
         for node in self._nodes():
+            if node.client is not None:
+                clients += node.key is not None
+                continue
             active = [child for child in node.children.values() if child.key is not None]
             assert node.order == sorted(child.key for child in active if child.key)
             assert all(child.key == self._key(child) for child in active if child not in node.stale)
-            if node.parent and node.client is None:
+            if node.parent:
                 assert node.children, f"{node.name} is empty"
                 assert (node.key is not None) == bool(active)
-                below = (Counter(child.held) for child in node.children.values())
-                assert node.held == sum(below, Counter())
-        assert self.active == len(self.order())
+                unexplained = node.held.copy()
+                for child in node.children.values():
+                    _subtract(unexplained, child.held)
+                assert not unexplained
+        assert self.active == clients
 
     def _walk(self, node: Node[Client], inactive_too: bool) -> Iterator[Client]:
         if node.client is not None:

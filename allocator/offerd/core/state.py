@@ -27,7 +27,7 @@ from offerd.core.tracker import Tracker
 from offerd.errors import Invalid, NotFound, suggest
 
 
-class Failure(NamedTuple):
+class DeadEnd(NamedTuple):
     """The circumstances in which a request fitted nowhere."""
 
     key: Hashable  # Its query's.
@@ -83,11 +83,11 @@ class State:
         self.all_gained = False
         self.cooling: dict[Agent, None] = {}  # No classic offer until `cool_until_ms`.
         self.cool_until_ms = 0
-        self.held_back: list[Agent] = []  # From classic offers, by quota or a hold.
+        self.curtailed: list[Agent] = []  # Quota or a hold kept part from classic offers.
         self.next_overdue_ms: int | None = None  # When some request runs out of patience.
         self.waiting_seats: dict[Seat, None] = {}  # Connected, with a request to place.
         self.demand_changed = False
-        self.stuck: dict[Request, Failure] = {}  # What fitted nowhere at the last round.
+        self.stuck: dict[Request, DeadEnd] = {}  # What fitted nowhere at the last round.
         self.stuck_loans: set[Hashable] = set()
 
         limits = settings.tracker.relations, settings.tracker.expire_after_ms

@@ -1,15 +1,13 @@
 """Cross-checks every index against the books. It is slow, and meant for tests."""
 
-from collections import Counter
 from collections.abc import Iterable
 
 from offerd.core.books.parties import Agent, Framework, Seat
-from offerd.core.books.pools import Pool
-from offerd.core.books.table import Columns, own_part
-from offerd.core.handlers.offers import may_overflow
+from offerd.core.books.table import AgentTable, Columns, own_part
+from offerd.core.handlers.queues import may_overflow
 from offerd.core.names import lineage
 from offerd.core.policy.quota import Quota
-from offerd.core.resources import EMPTY, Quantities, Resources
+from offerd.core.resources import EMPTY, Quantities
 from offerd.core.state import State
 from offerd.core.status import LIVE
 
@@ -17,12 +15,9 @@ from offerd.core.status import LIVE
 def validate(state: State) -> None:
     state.sorter.validate()
     state.loan_sorter.validate()
-    totals = _sum(agent.info.resources for agent in state.agents) + Counter(
-        state.agents.pools.totals
-    )
-    assert state.sorter.totals == {
-        k: v for k, v in totals.items() if k not in state.sorter.excluded
-    }
+    totals = _sum([state.agents.pools.totals, *(a.info.resources.quantities for a in state.agents)])
+    shared = {name: milli for name, milli in totals.items() if name not in state.sorter.excluded}
+    assert state.sorter.totals == shared
     assert [row for row in state.agents.rows if row] == sorted(state.agents, key=lambda a: a.slot)
     assert state.agents.by_name == {agent.info.name: agent for agent in state.agents}
     assert {*state.gained, *state.cooling} <= set(state.agents)
@@ -36,16 +31,16 @@ def validate(state: State) -> None:
     for framework in state.frameworks.values():
         _validate_framework(state, framework)
     _validate_tasks(state)
-    _validate_promises(state)
+    _validate_gangs(state)
+    _validate_pools(state.agents)
+    _validate_quota(state.quota, state.agents)
 
 
 def _validate_agent(state: State, agent: Agent) -> None:
     table, total = state.agents, agent.info.resources
     unused = total
     for task in agent.firm_tasks:
-        unused -= own_part(
-            agent, task.resources
-        )  # Raises on an overbooking, even of a single port.
+        unused -= own_part(agent, task.resources)  # Raises on an overbooking, even of one port.
     free = unused
     for offer in agent.firm_offers:
         free -= own_part(agent, offer.resources)
@@ -68,7 +63,7 @@ def _validate_loans(state: State, agent: Agent) -> None:
     lent = [task.resources for task in agent.loans.values()]
     lent += [offer.resources for offer in agent.offers.values() if offer.seat.borrows]
     assert agent.lent == sum(lent, EMPTY)
-    assert Counter(agent.lent.counts) == sum((Counter(each.counts) for each in lent), Counter())
+    assert agent.lent.counts == _sum(each.counts for each in lent)
     assert _row(state.agents.lent, agent) == agent.lent.counts
     assert agent.evicting == sum(task.evicted for task in agent.loans.values())
     assert all(task.id in agent.tasks for task in agent.deferred)
@@ -83,17 +78,18 @@ def _validate_framework(state: State, framework: Framework) -> None:
         held = [offer for offer in framework.offers.values() if offer.request is request]
         assert request.offered == sum(offer.task_count for offer in held)
         assert request.unplaced >= 0 or not held
+    tasks = [task for task in framework.tasks.values() if not task.status.state.terminal]
+    tasks += framework.executors.values()
+    holdings = [(framework.seat_of(task), task.resources) for task in tasks]
+    holdings += [(offer.seat, offer.resources) for offer in framework.offers.values()]
     for seat in framework.all_seats:
+        amounts = _sum(resources.quantities for holder, resources in holdings if holder is seat)
+        assert seat.node.held == amounts, f"the sorter is wrong about {seat}"
         _validate_seat(state, seat)
 
 
 def _validate_seat(state: State, seat: Seat) -> None:
     framework = seat.framework
-    tasks = [task for task in framework.tasks.values() if not task.status.state.terminal]
-    tasks += framework.executors.values()
-    held = [task.resources for task in tasks if framework.seat_of(task) is seat]
-    held += [offer.resources for offer in framework.offers.values() if offer.seat is seat]
-    assert seat.node.held == _sum(held), f"the sorter is wrong about {seat}"
     assert (seat.node.key is not None) == seat.wants_offers
     requests = [each for each in framework.requests.values() if each.role == seat.role]
     assert set(seat.waiting) == {
@@ -113,6 +109,7 @@ def _validate_seat(state: State, seat: Seat) -> None:
 def _validate_tasks(state: State) -> None:
     live = {key: task for key, task in state.tasks.items() if not task.status.state.terminal}
     assert live == {key: task for agent in state.agents for key, task in agent.tasks.items()}
+    assert len(state.time_limits) == sum(task in state.time_limits for task in live.values())
     for each in LIVE:
         assert state.task_counts[each] == sum(task.status.state is each for task in live.values())
     for task in state.tasks.values():
@@ -131,39 +128,48 @@ def _validate_tasks(state: State) -> None:
             not (job.pending or job.live or (job.service and not job.killed))
         )
     open_jobs = [job for job in state.jobs.values() if job.ended_ms is None]
-    assert +state.open_jobs == Counter(job.principal for job in open_jobs)
-    queued = (Counter({job.principal: job.pending}) for job in open_jobs)
-    assert +state.queued_tasks == sum(queued, Counter())
+    assert _sum([state.open_jobs]) == _sum({job.principal: 1} for job in open_jobs)
+    assert _sum([state.queued_tasks]) == _sum({job.principal: job.pending} for job in open_jobs)
 
 
-def _validate_promises(state: State) -> None:
-    table, quota = state.agents, state.quota
-    assert +table.idle_reserved == sum((Counter(a.free.reserved.sizes) for a in table), Counter())
-    drawn: Counter[Pool] = Counter()
-    for agent in table:
+def _validate_gangs(state: State) -> None:
+    live = [task for agent in state.agents for task in agent.tasks.values()]
+    in_gangs = _sum({task.gang_id: 1} for task in live if task.gang_id)
+    assert in_gangs == {gang_id: gang.live for gang_id, gang in state.gangs.items()}
+    for offer in state.offers.values():
+        assert all(other.id in state.offers for other in offer.gang)
+
+
+def _validate_pools(table: AgentTable) -> None:
+    drawn = dict.fromkeys(table.pools.all, 0)
+    for agent in table if drawn else ():
         booked = [(task.resources, task.pools) for task in agent.tasks.values()]
         for resources, names in (*booked, *((o.resources, ()) for o in agent.offers.values())):
             for name, pool in (agent.pools | table.pools.named(names)).items():
                 drawn[pool] += resources.scalars.get(name, 0)
-    assert all(pool.used == drawn[pool] for pool in table.pools.all)
+    assert all(pool.used == milli for pool, milli in drawn.items())
+
+
+def _validate_quota(quota: Quota, table: AgentTable) -> None:
+    assert _sum([table.idle_reserved]) == _sum(agent.free.reserved.sizes for agent in table)
+    if not quota.roles.has_quota:
+        return  # Nothing is charged.
     afresh = Quota(quota.roles, table)
-    assert +quota.claimed == +afresh.claimed
+    assert _sum([quota.claimed]) == _sum([afresh.claimed])
     roles = {each for role, _ in table.bookings() for each in lineage(role)}
     for role in roles | quota.roles.declared.keys():
         for name in (*table.total, *table.pools.resources):
             assert quota.held(role, name) == afresh.held(role, name)
             assert quota.claim(role, name) == afresh.claim(role, name)
-    live = [task for agent in table for task in agent.tasks.values()]
-    in_gangs = Counter(task.gang_id for task in live if task.gang_id)
-    assert in_gangs == {gang_id: gang.live for gang_id, gang in state.gangs.items()}
-    assert len(state.time_limits) == sum(task in state.time_limits for task in live)
-    for offer in state.offers.values():
-        assert all(other.id in state.offers for other in offer.gang)
 
 
 def _row(columns: Columns, agent: Agent) -> Quantities:
-    return {name: column[agent.slot] for name, column in columns.items() if column[agent.slot]}
+    return {name: milli for name, column in columns.items() if (milli := column.item(agent.slot))}
 
 
-def _sum(parts: Iterable[Resources]) -> Counter[str]:
-    return sum((Counter(part.quantities) for part in parts), Counter())
+def _sum(parts: Iterable[Quantities]) -> Quantities:
+    sums: dict[str, int] = {}
+    for part in parts:
+        for name, milli in part.items():
+            sums[name] = sums.get(name, 0) + milli
+    return {name: milli for name, milli in sums.items() if milli}

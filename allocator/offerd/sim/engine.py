@@ -40,7 +40,7 @@ class Simulation:
             records = [*workload.agents, *workload.frameworks, *self._inherited]
         self.core = Allocator(_for_simulation(workload.settings), Random(0), records=records)
         self.now_ms = 0
-        self.end_ms = 0  # `until_ms`, or else the last arrival, start or end so far.
+        self._changed_ms = 0  # When the core was last sent an event.
         self._workload = workload
         self._observers = observers
         self._frameworks = {
@@ -60,7 +60,7 @@ class Simulation:
             self.now_ms = next_ms
             self._play_instant()
         if until_ms is not None:
-            self.now_ms = self.end_ms = until_ms
+            self.now_ms = until_ms
             self._settle()  # Nothing is due, but what waits is explained by the core's clock.
 
     def _register(self) -> None:
@@ -83,10 +83,18 @@ class Simulation:
             heappop(self._endings)
         wake_ms = self.core.wake_at_ms
         return min(
-            _NEVER_MS if wake_ms is None else max(wake_ms, self.now_ms),
+            _NEVER_MS if wake_ms is None or self._is_futile(wake_ms) else max(wake_ms, self.now_ms),
             self._arrivals[0].arrival_ms if self._arrivals else _NEVER_MS,
             self._endings[0][0] if self._endings else _NEVER_MS,
         )
+
+    def _is_futile(self, wake_ms: int) -> bool:
+        """With nothing to arrive or end, a timer can only evict loans. It would try for ever."""
+        if self._arrivals or self._endings or self._workload.until_ms is not None:
+            return False
+        settings = self._workload.settings
+        retry_ms = settings.patience_ms + settings.lending.grace_ms + 2 * settings.tick_ms
+        return not self._loans or wake_ms > self._changed_ms + retry_ms
 
     def _play_instant(self) -> None:
         if self._endings and self._endings[0][0] <= self.now_ms:
@@ -97,7 +105,6 @@ class Simulation:
                 batch = replace(batch, count=batch.count - len(batch.placed), placed=())
             if batch.count:
                 self._frameworks[batch.framework].submit(batch)
-            self.end_ms = self.now_ms
         while self._settle():
             pass
 
@@ -129,7 +136,7 @@ class Simulation:
             observer.ended(run)
         if not run.rank:
             again = replace(
-                run.batch, count=run.batch.rules.gang or 1, arrival_ms=self.now_ms, placed=()
+                run.batch, count=run.batch.rules.at_once, arrival_ms=self.now_ms, placed=()
             )
             self._frameworks[task.framework_id].submit(again)
 
@@ -143,7 +150,6 @@ class Simulation:
             self._loans[task.id] = task, run
         if end_ms is not None:
             heappush(self._endings, (end_ms, next(self._serials), task, run))
-        self.end_ms = self.now_ms
         for observer in self._observers:
             observer.started(run)
 
@@ -161,9 +167,9 @@ class Simulation:
                 observer.ended(run)
         for framework, names in ended.items():
             self._send(events.Acknowledged(framework, names))
-        self.end_ms = self.now_ms
 
     def _send(self, event: events.Event) -> None:
+        self._changed_ms = self.now_ms
         self.core.handle(event, self.now_ms)
 
 

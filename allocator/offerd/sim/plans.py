@@ -64,7 +64,7 @@ class BatchPlan(Model):
             )
         if self.started and self.start_ms:
             raise Invalid("it has tasks running from the beginning, so it cannot have a start")
-        if (self.count - self.started) % (size := self.rules.gang or 1):
+        if (self.count - self.started) % (size := self.rules.at_once):
             less = f", less the {self.started} running," if self.started else ""
             raise Invalid(f"its count of {self.count}{less} is no whole number of gangs of {size}")
         return self

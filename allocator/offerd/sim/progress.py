@@ -18,7 +18,7 @@ class _StartCounter:
 
     def started(self, run: Run) -> None:
         if not run.rank:
-            self.advance(run.batch.rules.gang or 1)
+            self.advance(run.batch.rules.at_once)
 
     def ended(self, run: Run) -> None:
         pass
@@ -33,13 +33,13 @@ def progress_bar(tasks: int | None) -> Iterator[Observer]:
 
 @contextmanager
 def counter(label: str, total: int | None) -> Iterator[Callable[[int], None]]:
-    """With no total, it shows only on a terminal and while it runs."""
+    """It shows only on a terminal, and while it runs."""
     console = Console(stderr=True)
     with Progress(
         *(label, BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()),
         console=console,
         refresh_per_second=4,
-        transient=total is None,
-        disable=total is None and not console.is_interactive,
+        transient=True,
+        disable=not console.is_interactive,
     ) as progress:
         yield partial(progress.advance, progress.add_task("", total=total))

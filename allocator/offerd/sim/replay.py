@@ -62,9 +62,8 @@ class Report(Jobs):
 class Replay:
     def __init__(self, trace: Trace, speedup: float = 1) -> None:
         if not LEAST_SPEEDUP <= speedup <= MOST_SPEEDUP:
-            raise Invalid(
-                f"the speedup must be from {LEAST_SPEEDUP:g} to {MOST_SPEEDUP:g}, not {speedup:g}"
-            )
+            bounds = f"from {LEAST_SPEEDUP:g} to {MOST_SPEEDUP:,.0f}"
+            raise Invalid(f"the speedup must be {bounds}, not {speedup:g}")
         self._trace = trace
         self.workload = replace(
             trace.workload, batches=_compress(_placeable(trace.workload), speedup)
@@ -74,7 +73,7 @@ class Replay:
         ledger = Ledger(self.workload)
         simulation = Simulation(self.workload, [ledger, *observers])
         simulation.run()
-        return self._report(ledger, simulation.end_ms)
+        return self._report(ledger, simulation.now_ms)
 
     def _report(self, ledger: Ledger, span_ms: int) -> Report:
         trace = self._trace
@@ -118,7 +117,7 @@ def _placeable(workload: Workload) -> list[Batch]:
     def room(shape: Resources) -> int:
         return sum(agents * times_in(kind, shape) for kind, agents in kinds.items())
 
-    return [batch for batch in workload.batches if room(batch.shape) >= (batch.rules.gang or 1)]
+    return [batch for batch in workload.batches if room(batch.shape) >= batch.rules.at_once]
 
 
 def _compress(batches: Sequence[Batch], speedup: float) -> list[Batch]:

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from typing import Annotated, Any, Self
 
 from pydantic import BeforeValidator, Field, model_validator
@@ -10,6 +11,7 @@ from offerd.core.books.records import AgentInfo
 from offerd.core.events import LoadReported
 from offerd.core.fields import Duration, Model, ResourceText, Size
 from offerd.core.gate.load import Contention, Summary
+from offerd.core.handlers.requests import check_task
 from offerd.core.names import check_name
 from offerd.core.policy.roles import Roles, check_roles
 from offerd.core.resources import (
@@ -142,15 +144,10 @@ class Scenario(Settings):
 
     def check_plan(self, plan: BatchPlan, role: str, roles: Roles) -> None:
         roles.check_time_limit(role, plan.time_limit_ms)
-        pooled = self._pooled
-        if (plan.revocable or plan.borrowed) and (shared := pooled & plan.task.scalars.keys()):
-            raise Invalid(f"{min(shared)} comes from a shared pool, and those are never lent")
-        if plan.rules.gang > 1 and plan.task.scalars.get("gpus", 0) % MILLI:
-            raise Invalid("a gang needs whole GPUs")
-        own = {name: milli for name, milli in plan.task.scalars.items() if name not in pooled}
-        if not own:
-            raise Invalid("its task comes from shared pools alone; ask for some of an agent too")
+        pooled, is_lent = self._pooled, plan.revocable or bool(plan.borrowed)
+        check_task(plan.task, replace(plan.rules, revocable=is_lent), pooled)
         if plan.count > MAX_RUNNING:
+            own = {name: milli for name, milli in plan.task.scalars.items() if name not in pooled}
             room = sum(each.size * times_in(each.resources, Resources(own)) for each in self.agents)
             waves = plan.waves(self.until_ms, roles.time_limit_ms(role, plan.time_limit_ms))
             _check_effort(plan.count, min(plan.count, room), waves)

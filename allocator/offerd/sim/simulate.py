@@ -7,7 +7,7 @@ from itertools import islice
 
 from offerd.core.placement.ask import Ask
 from offerd.core.placement.explain import Explanation, explain
-from offerd.core.resources import MILLI, Quantities
+from offerd.core.resources import MILLI, Quantities, describe_shape
 from offerd.sim.engine import Observer, Simulation
 from offerd.sim.ledger import Account, Ledger
 from offerd.sim.workload import Workload
@@ -58,7 +58,7 @@ def simulate(workload: Workload, observers: Sequence[Observer] = ()) -> Outcome:
     for batch in workload.batches:
         wanted[batch.framework] += batch.count
     return Outcome(
-        end_s=simulation.end_ms / 1000,
+        end_s=simulation.now_ms / 1000,
         frameworks={
             name: _framework_outcome(ledger, account, wanted[name])
             for name, account in ledger.frameworks.items()
@@ -99,5 +99,4 @@ def _waiting(simulation: Simulation) -> Iterator[Waiting]:
             if names[-1:] != [framework.info.name]:
                 names.append(framework.info.name)
     for ask, names in alike.values():
-        size = f"{ask.rules.gang} x " if ask.rules.gang else ""
-        yield Waiting(names, f"{size}{ask.shape}", explain(state, ask))
+        yield Waiting(names, describe_shape(ask.shape, ask.rules.gang), explain(state, ask))

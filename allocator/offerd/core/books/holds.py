@@ -47,7 +47,7 @@ class AgentHold(Hold):
         if agent not in self.tasks or not agent.free:
             return EMPTY
         kept = agent.free.usable_by(self.seat.role) if agent.has_reservations else agent.free
-        named = Resources({}, self.request.shape.discrete)
+        named = self.request.shape.named_items
         for name in list(kept.counts):
             kept = cap(kept, name, 0 if name in named.counts else self.milli(agent, name))
         return kept + (named - named.without(agent.free)) if named else kept
@@ -84,6 +84,8 @@ class Holds:
 
     def on_limit(self, role: str, names: Iterable[str]) -> LimitHold | None:
         """One that keeps any of these resources under a limit on `role`."""
+        if not self.limits:
+            return None
         keys = ((each, name) for name in names for each in lineage(role))
         return next(filter(None, map(self.limits.get, keys)), None)
 
@@ -95,7 +97,11 @@ class Holds:
 
     def kept_under(self, role: str, name: str) -> int:
         """How much of `role`'s limit the requests that hold agents will need."""
-        return sum(h.total.get(name, 0) for h in self.agents if is_within(h.seat.role, role))
+        milli = 0
+        for hold in self.agents:
+            if is_within(hold.seat.role, role):
+                milli += hold.total.get(name, 0)
+        return milli
 
     def of(self, requests: Container[Request]) -> Holds:
         """Only those kept for these requests."""
@@ -113,3 +119,9 @@ class Holds:
 
 
 NO_HOLDS = Holds()
+
+
+def unheld(agent: Agent, role: str, hold: AgentHold | None) -> Resources:
+    """What is free there for `role`, and not kept by the agent's hold."""
+    free = agent.free.without(hold.kept_on(agent)) if hold else agent.free
+    return free.usable_by(role) if agent.has_reservations else free

@@ -29,7 +29,7 @@ class Agent:
     strays: frozenset[str] = frozenset()  # Launches that still run there, and are on no books.
     drain: Drain | None = None
     pools: dict[str, Pool] = field(default_factory=dict)  # Behind it, by resource.
-    changed_at: int = 0  # The table's change count when `free` last changed.
+    revision: int = 0  # The table's, when `free` or `lent` last changed.
     tasks: dict[str, Task] = field(default_factory=dict)  # The live ones.
     offers: dict[str, Offer] = field(default_factory=dict)
     loans: dict[str, Task] = field(default_factory=dict)  # The revocable ones among the tasks.
@@ -51,10 +51,16 @@ class Agent:
         return self.connected and not self.strays
 
     @property
+    def in_service(self) -> bool:
+        return self.is_ready and not self.drain
+
+    @property
     def state(self) -> str:
-        if self.connected:
-            return "active" if not self.drain else "draining" if self.tasks else "drained"
-        return "unreachable" if self.unreachable else "disconnected"
+        if not self.connected:
+            return "unreachable" if self.unreachable else "disconnected"
+        if self.drain:
+            return "draining" if self.tasks else "drained"
+        return "active"
 
     @property
     def firm_tasks(self) -> list[Task]:
@@ -150,7 +156,7 @@ class Offer:
     seat: Seat
     agent: Agent
     resources: Resources
-    books: Resources  # What a filter will cover: the gate may have cut `resources` below it.
+    filter_covers: Resources  # If it is declined. The gate may have cut `resources` below this.
     made_ms: int
     request: Request | None = None  # None in a classic offer.
     task_count: int = 0

@@ -1,8 +1,8 @@
 """The agents, with their numbers in NumPy columns so that a predicate takes them all at once."""
 
 from collections import Counter
-from collections.abc import Hashable, Iterable, Iterator
-from typing import Any
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -43,9 +43,10 @@ class AgentTable:
         self.by_id: dict[str, Agent] = {}
         self.by_name: dict[str, Agent] = {}
         self.rows: list[Agent | None] = []
+        self.at = cast(Callable[[int], Agent], self.rows.__getitem__)  # For a row that is in use.
         self.attributes = Attributes(self.rows)
         self.suitable: dict[Hashable, Mask] = {}  # The rows that each kind of request could use.
-        self.changes = 0
+        self.revision = 0  # Counts the changes to what is free or lent.
         self.total = Columns(np.int64)
         self.unused = Columns(np.int64)  # The total, less what tasks have booked.
         self.free = Columns(np.int64)  # That, less what is on offer.
@@ -71,11 +72,6 @@ class AgentTable:
 
     def __len__(self) -> int:
         return len(self.by_id)
-
-    def at(self, slot: int) -> Agent:
-        agent = self.rows[slot]
-        assert agent is not None
-        return agent
 
     def add(self, info: AgentInfo) -> Agent:
         if not self._spare:
@@ -104,7 +100,7 @@ class AgentTable:
             self.pool_index[name][agent.slot] = pool.index
         for name, milli in info.resources.counts.items():
             self.total[name][agent.slot] = self.unused[name][agent.slot] = milli
-        for key, milli in info.resources.reserved.sizes.items() if agent.has_reservations else ():
+        for key, milli in info.resources.reserved.sizes.items():
             self.total_reserved[key][agent.slot] = milli
         self.give_back(agent, info.resources)
         for task in agent.firm_tasks:
@@ -162,7 +158,7 @@ class AgentTable:
 
     def lend(self, agent: Agent, resources: Resources, sign: int) -> None:
         agent.lent = agent.lent + resources if sign > 0 else agent.lent - resources
-        agent.changed_at = self.changes = self.changes + 1
+        agent.revision = self.revision = self.revision + 1
         for name in resources.counts:
             self.lent[name][agent.slot] = agent.lent.counts.get(name, 0)
 
@@ -208,7 +204,7 @@ class AgentTable:
                 yield key
 
     def _mirror(self, agent: Agent, changed: Resources, sign: int) -> None:
-        agent.changed_at = self.changes = self.changes + 1
+        agent.revision = self.revision = self.revision + 1
         slot, columns, free = agent.slot, self.free, agent.free.counts
         for name in changed.counts:
             columns[name][slot] = free.get(name, 0)

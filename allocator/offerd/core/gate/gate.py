@@ -1,5 +1,6 @@
 """Turns each agent's load into an amount withheld from offers."""
 
+from offerd.core.books.holds import AgentHold
 from offerd.core.books.parties import Agent
 from offerd.core.books.table import AgentTable
 from offerd.core.deadlines import Expiries
@@ -96,7 +97,9 @@ def booked_milli(agent: Agent, name: str) -> int:
     return agent.info.resources.quantities.get(name, 0) - agent.free.quantities.get(name, 0)
 
 
-def headroom_milli(agent: Agent, name: str) -> int:
-    """What may still be offered. It is negative where the agent is over its budget already."""
+def headroom_milli(agent: Agent, name: str, hold: AgentHold | None = None) -> int:
+    """What may be offered beside the hold. It is negative where the agent is over its budget."""
     headroom = agent.free.quantities.get(name, 0) - agent.withheld.get(name, 0)
-    return headroom if name in GATED or headroom > 0 else 0  # A busy GPU stops no other work.
+    if headroom <= 0:
+        return headroom if name in GATED else 0  # A busy GPU stops no other work.
+    return max(headroom - hold.milli(agent, name), 0) if hold else headroom

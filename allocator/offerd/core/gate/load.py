@@ -91,6 +91,7 @@ class Estimate:
     per_milli: float  # The load of one thousandth booked.
     uncovered: float  # Other processes, and tasks above their request.
     slack: float  # What tasks that have warmed up booked, and do not use.
+    outside: float = 0  # Of `uncovered`, other processes.
 
     def mu(self, booked_milli: int) -> float:
         return (self.uncovered - self.slack + booked_milli * self.per_milli) / self.capacity
@@ -115,7 +116,7 @@ def estimate_load(
     summary = measurement.summary
     per_milli = load_per_milli(summary, advertised_milli)
     expected = summary.mean + settings.forecast_weight * (summary.forecast - summary.mean)
-    uncovered = max(0.0, expected - sum(summary.by_task.values()))
+    uncovered = outside = max(0.0, expected - sum(summary.by_task.values()))
     slack = 0.0
     for launch_id, used in summary.by_task.items():
         if (task := tasks.get(launch_id)) and not task.revocable:
@@ -125,4 +126,4 @@ def estimate_load(
             elif measurement.received_ms - task.launched_ms >= settings.warm_up_ms:
                 slack -= excess
     sigma = min(summary.deviation / summary.capacity, 1.0)
-    return Estimate(summary.capacity, sigma, per_milli, uncovered, slack)
+    return Estimate(summary.capacity, sigma, per_milli, uncovered, slack, outside)

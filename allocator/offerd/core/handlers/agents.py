@@ -1,26 +1,17 @@
-"""Agents register, and report their load."""
-
-from dataclasses import replace
-from typing import TypeVar
+"""An agent registers, and the books are squared with what it really runs."""
 
 from offerd.core.books.parties import Agent
 from offerd.core.books.records import AgentInfo, Task
 from offerd.core.books.table import own_part
 from offerd.core.effects import Kill, Save
-from offerd.core.events import (
-    AgentRegistered,
-    LoadReported,
-)
-from offerd.core.gate.load import GATED, History, Measurement, Summary
-from offerd.core.handlers import absence, executors, offers, tasks
+from offerd.core.events import AgentRegistered
+from offerd.core.handlers import absence, kills, launches, offers, tasks
 from offerd.core.names import check_name
 from offerd.core.resources import EMPTY
 from offerd.core.state import State
 from offerd.errors import Conflict, Invalid, NotYet
 
 MAX_ATTRIBUTES = 1000
-
-_Use = TypeVar("_Use", Summary, History)
 
 
 def register(state: State, event: AgentRegistered) -> None:
@@ -109,9 +100,9 @@ def _reconcile(state: State, agent: Agent, known: set[str], missing: list[Task])
         tasks.lose(state, task, f"agent {agent.info.name} came back without it")
     for task in list(agent.tasks.values()):
         if task.kill_requested:
-            tasks.send_kill(state, task)
+            kills.send_kill(state, task)
         elif task.id not in known:
-            tasks.launch(state, task)
+            launches.launch(state, task)
 
 
 def _redescribe(state: State, agent: Agent, info: AgentInfo) -> None:
@@ -127,36 +118,3 @@ def _redescribe(state: State, agent: Agent, info: AgentInfo) -> None:
     state.gate.review(agent)
     state.lender.notice(agent)
     state.emit(Save(info))
-
-
-def report_load(state: State, event: LoadReported) -> None:
-    agent = state.agents.by_id.get(event.agent_id)
-    parts = (*event.summaries.values(), *event.histories.values(), event.contention)
-    if not agent or event.summaries.keys() - GATED or not all(p.well_formed for p in parts if p):
-        return
-    agent.contention, agent.busy_gpus = event.contention, event.busy_gpus
-    has_executors = any(task.executor_launch_id for task in agent.tasks.values())
-    for name, summary in event.summaries.items():
-        history = event.histories.get(name)
-        if has_executors:
-            summary, history = (
-                _shared(agent, name, summary),
-                history and _shared(agent, name, history),
-            )
-        if history:
-            state.lender.check_prediction(agent, name, history.latest, state.now_ms)
-        state.gate.record(agent, name, Measurement(summary, state.now_ms, history=history))
-    review_load(state, agent)
-
-
-def _shared(agent: Agent, name: str, use: _Use) -> _Use:
-    return replace(use, by_task=executors.share_out(agent, name, use.by_task))
-
-
-def review_load(state: State, agent: Agent) -> None:
-    if state.gate.review(agent) or state.loan_sorter.active:
-        state.gained[agent] = None
-    elif state.holds.on(agent):
-        state.demand_changed = True  # It may have become too loaded to be worth holding.
-    state.lender.notice(agent)
-    offers.rescind_unsafe_loans(state, agent, "the risk of overload has risen")

@@ -6,7 +6,7 @@ from offerd.core.books.parties import Agent, Framework
 from offerd.core.books.records import Drain
 from offerd.core.effects import Forget, Save, SendDrain
 from offerd.core.events import Drained, ScaleDownAdvised, Undrained
-from offerd.core.handlers import offers, tasks
+from offerd.core.handlers import kills, offers, tasks
 from offerd.core.names import check_name
 from offerd.core.state import State
 from offerd.core.status import Reason, Status, TaskState
@@ -26,7 +26,7 @@ def drain(state: State, event: Drained) -> None:
     begin(state, agent, record)
     _tell_holders(state, agent)
     offers.rescind_all(state, agent, "its agent is draining")
-    tasks.stop_idle_executors(state, agent)
+    kills.stop_idle_executors(state, agent)
     state.emit(Save(record))
 
 
@@ -52,7 +52,7 @@ def enforce_deadlines(state: State) -> None:
     for agent in state.drain_deadlines.pop_due(state.now_ms):
         message = f"agent {agent.info.name} was drained"
         for task in agent.tasks.values():
-            tasks.kill(state, task, Status(TaskState.KILLED, None, Reason.DRAINED, message))
+            kills.kill(state, task, Status(TaskState.KILLED, None, Reason.DRAINED, message))
 
 
 def remind(state: State, framework: Framework) -> None:

@@ -3,9 +3,9 @@
 The agent ends an executor's tasks with it, since only the agent knows which had ended before.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
-from offerd.core.books.parties import Agent, Offer
+from offerd.core.books.parties import Offer
 from offerd.core.books.records import Task
 from offerd.core.effects import Save, TellExecutor, TellFramework
 from offerd.core.events import (
@@ -16,7 +16,7 @@ from offerd.core.events import (
     TaskSpec,
 )
 from offerd.core.executor_limits import MAX_DETAILS_CHARACTERS, MAX_MESSAGE_BYTES
-from offerd.core.handlers import tasks
+from offerd.core.handlers import kills
 from offerd.core.names import check_name
 from offerd.core.state import State
 from offerd.errors import Invalid
@@ -95,22 +95,4 @@ def pass_to_framework(state: State, event: ExecutorSpoke) -> None:
 def shut_down(state: State, event: ShutdownAsked) -> None:
     running = state.framework(event.framework_id).executors
     if executor := running.get((event.agent_id, event.executor_id)):
-        tasks.kill(state, executor)
-
-
-def share_out(agent: Agent, name: str, by_launch: Mapping[str, float]) -> Mapping[str, float]:
-    """Split each executor's measured use among it and its tasks, as they booked.
-
-    Otherwise the executor would seem far beyond its request, and its tasks not yet measured.
-    """
-    crews: dict[str, list[Task]] = {}
-    for task in agent.tasks.values():
-        host = task.executor_launch_id
-        if host in by_launch and host in agent.tasks and task.started_ms is not None:
-            crews.setdefault(host, [agent.tasks[host]]).append(task)
-    shares: dict[str, float] = {}
-    for host, crew in crews.items():
-        booked = {task.id: task.resources.quantities.get(name, 0) for task in crew}
-        if total := sum(booked.values()):
-            shares |= {key: by_launch[host] * milli / total for key, milli in booked.items()}
-    return {**by_launch, **shares} if shares else by_launch
+        kills.kill(state, executor)

@@ -17,7 +17,7 @@ from offerd.core.events import (
     TornDown,
 )
 from offerd.core.fields import MAX_WEIGHT
-from offerd.core.handlers import drains, offers, roles, tasks
+from offerd.core.handlers import drains, history, kills, offers, queues, roles, tasks
 from offerd.core.names import check_name, check_role
 from offerd.core.resources import MILLI
 from offerd.core.sorter import Sorter
@@ -45,7 +45,7 @@ def subscribe(state: State, event: FrameworkSubscribed) -> None:
         seat.suppressed = seat.role in event.suppressed_roles
         _start_afresh(state, seat)
     for request in framework.requests.values():
-        offers.queue(state, framework, request)  # It may have opted in to loans, or out.
+        queues.review(state, framework, request)  # It may have opted in to loans, or out.
     tasks.reconcile(state, Reconciled(info.id))
     drains.remind(state, framework)
 
@@ -180,9 +180,9 @@ def tear_down(state: State, event: TornDown) -> None:
     _void_offers(state, framework)
     for task in (*framework.executors.values(), *framework.tasks.values()):
         if task.status.state.terminal:
-            tasks.retire(state, task)
+            history.retire(state, task)
         else:
-            tasks.kill(state, task)
+            kills.kill(state, task)
     for request in framework.requests.values():
         state.emit(Forget(request))
     framework.connected = False

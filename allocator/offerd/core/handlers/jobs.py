@@ -3,7 +3,7 @@
 from offerd.core.books.records import Job, Task
 from offerd.core.effects import Save
 from offerd.core.events import JobKilled, JobRerun, JobScaled, JobSubmitted
-from offerd.core.handlers import requests, tasks
+from offerd.core.handlers import kills, requests
 from offerd.core.names import check_name, check_pattern, check_role
 from offerd.core.runner import attempts, demand, roster
 from offerd.core.state import State
@@ -47,7 +47,7 @@ def check(state: State, job: Job) -> None:
 
 
 def _check_array(job: Job) -> None:
-    gang = job.rules.gang or 1
+    gang = job.rules.at_once
     if not 1 <= job.count <= MAX_COUNT:
         raise Invalid(f"a job has from 1 to {MAX_COUNT:,} tasks, not {job.count:,}")
     if job.count % gang:
@@ -101,7 +101,7 @@ def kill(state: State, event: JobKilled) -> None:
             task.kill_requested, task.kill_cause = True, None
             state.emit(Save(task))
         elif event.index in (None, task.index):  # The rest of its gang follows by itself.
-            tasks.kill(state, task)
+            kills.kill(state, task)
     demand.review(state, job)
 
 
@@ -131,7 +131,7 @@ def rerun(state: State, event: JobRerun) -> None:
         raise Invalid(f"job {job.id} has no such task that has failed, and is still remembered")
     if job.cancelled > cancelled:  # It would stay killed, and so give the task no retries.
         raise Invalid(f"job {job.id} was killed before all its tasks started; rerun the whole job")
-    if len(again) % (job.rules.gang or 1):
+    if len(again) % job.rules.at_once:
         raise Invalid(f"part of a gang of job {job.id} ended too long ago to be remembered")
     job.after = _unmet(state, job)
     job.cancelled -= cancelled

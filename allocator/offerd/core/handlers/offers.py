@@ -3,13 +3,14 @@
 from collections.abc import Iterable
 from enum import StrEnum
 
-from offerd.core.books.parties import Agent, Framework, Offer, Seat
+from offerd.core.books.parties import Agent, Offer, Seat
 from offerd.core.books.records import Request
 from offerd.core.books.refusals import yield_turn
 from offerd.core.durations import DAY_MS
 from offerd.core.effects import Rescind
 from offerd.core.events import DEFAULT_REFUSE_MS, Declined
 from offerd.core.gate.pressure import charge_profile
+from offerd.core.handlers import queues
 from offerd.core.resources import EMPTY, Resources
 from offerd.core.state import State
 from offerd.errors import Invalid
@@ -28,11 +29,11 @@ class Outcome(StrEnum):
 def make(state: State, seat: Seat, agent: Agent, cut: Resources, request: Request | None) -> Offer:
     """Set `cut` aside for `seat`. A declared offer starts with one task, and `extend` adds more."""
     is_firm_classic = not request and not seat.borrows
-    books = agent.free if is_firm_classic else agent.info.resources
+    covers = agent.free if is_firm_classic else agent.info.resources
     if agent.offers and is_firm_classic:
-        books = sum((held.resources for held in agent.offers.values() if held.seat is seat), books)
+        covers = sum((own.resources for own in agent.offers.values() if own.seat is seat), covers)
     offer_id = f"{state.epoch}-{state.next_serial()}"
-    offer = Offer(offer_id, seat, agent, cut, books, state.now_ms, request)
+    offer = Offer(offer_id, seat, agent, cut, covers, state.now_ms, request)
     state.offers[offer_id] = agent.offers[offer_id] = seat.framework.offers[offer_id] = offer
     if is_firm_classic:
         state.young_offers[offer_id] = offer
@@ -92,39 +93,7 @@ def _close_one(state: State, offer: Offer, outcome: Outcome, kept: Resources) ->
         if outcome is not Outcome.ACCEPTED and (profile := offer.request.rules.profile):
             charge_profile(state.agents, agent, profile, offer.request.shape, -offer.task_count)
         if returned or not offer.gang or offer is offer.gang[0]:  # Once does for a whole gang.
-            queue(state, seat.framework, offer.request)
-
-
-def queue(state: State, framework: Framework, request: Request) -> None:
-    """Keep `request` among its seats' waiting ones exactly while it has a task to place."""
-    seat, waits, revocable = (
-        framework.seats[request.role],
-        request.unplaced > 0,
-        request.rules.revocable,
-    )
-    _set_waiting(state, seat, request, waits and not revocable)
-    borrows = revocable or may_overflow(state, framework, request)
-    if borrows or seat.twin in state.waiting_seats or not framework.connected:
-        _set_waiting(state, seat.twin, request, waits and borrows)
-
-
-def may_overflow(state: State, framework: Framework, request: Request) -> bool:
-    """Whether the part of a firm request that is beyond its role's limit is to be lent room."""
-    return (
-        framework.info.accepts_revocable
-        and state.quota.roles.may_borrow(request.role)
-        and state.agents.pools.resources.isdisjoint(request.shape.scalars)
-    )
-
-
-def _set_waiting(state: State, seat: Seat, request: Request, waits: bool) -> None:
-    if not waits:
-        seat.waiting.discard(request)
-    elif request not in seat.waiting:
-        seat.waiting.add(request)
-        request.waiting_since_ms = state.now_ms
-        state.demand_changed = True
-    state.update_interest(seat)
+            queues.review(state, seat.framework, offer.request)
 
 
 def decline(state: State, event: Declined) -> None:
@@ -132,10 +101,10 @@ def decline(state: State, event: Declined) -> None:
         seat, agent = offer.seat, offer.agent
         close(state, offer, Outcome.DECLINED)
         # One framework after another declines the same, and each keeps it: let them share one.
-        if (latest := next(reversed(agent.filters.values()), EMPTY)) == offer.books:
-            offer.books = latest
+        if (latest := next(reversed(agent.filters.values()), EMPTY)) == offer.filter_covers:
+            offer.filter_covers = latest
         state.cool(agent)
-        add_filter(state, seat, agent, offer.books, event.refuse_ms)
+        add_filter(state, seat, agent, offer.filter_covers, event.refuse_ms)
         # Requests do not wait for the tick, so only its turn keeps a declared offer from spinning.
         count_decline(state, offer, yields=bool(event.refuse_ms or offer.request))
 
@@ -145,8 +114,10 @@ def count_decline(state: State, offer: Offer, yields: bool = False) -> None:
     seat, agent = offer.seat, offer.agent
     declines = seat.declines[agent] = seat.declines.get(agent, 0) + 1
     most = seat.most_declined.get(agent, EMPTY)
-    if not most.contains(offer.books):
-        seat.most_declined[agent] = most + offer.books.without(most) if most else offer.books
+    if not most.contains(offer.filter_covers):
+        seat.most_declined[agent] = (
+            most + offer.filter_covers.without(most) if most else offer.filter_covers
+        )
     if yields or declines > TOLERATED_DECLINES:
         _yield_turn(state, offer, despite_revive=declines > TOLERATED_DECLINES)
 
@@ -160,13 +131,13 @@ def held_offers(state: State, framework_id: str, offer_ids: Iterable[str]) -> li
     return offers
 
 
-def add_filter(state: State, seat: Seat, agent: Agent, books: Resources, refuse_ms: int) -> None:
+def add_filter(state: State, seat: Seat, agent: Agent, covers: Resources, refuse_ms: int) -> None:
     if not refuse_ms:
         return
     refuse_ms = DEFAULT_REFUSE_MS if refuse_ms < 0 else min(refuse_ms, MAX_REFUSE_MS)
     # Filters end on a tick, and never on the next one, which they must cover.
     ends_ms = max(state.now_ms + refuse_ms - 1, state.tick_after(state.now_ms))
-    state.filters.add(seat, agent, books, state.tick_after(ends_ms))
+    state.filters.add(seat, agent, covers, state.tick_after(ends_ms))
 
 
 def rescind(state: State, offer: Offer, reason: str, outcome: Outcome = Outcome.RESCINDED) -> None:
@@ -187,7 +158,7 @@ def rescind_unsafe_loans(state: State, agent: Agent, reason: str) -> None:
     if loans:
         state.lender.review(agent)
     for offer in reversed(loans):
-        items = Resources({}, offer.resources.discrete)
+        items = offer.resources.named_items
         short = any(state.lender.lendable(agent, name) < 0 for name in offer.resources.counts)
         if short or agent.evicting or not agent.free.contains(items):
             rescind(state, offer, reason)

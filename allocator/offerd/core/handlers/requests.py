@@ -1,12 +1,13 @@
 """Frameworks declare what they want."""
 
+from collections.abc import Set
 from dataclasses import replace
 
 from offerd.core.books.parties import Framework
 from offerd.core.books.records import Request
 from offerd.core.effects import Forget, Save
 from offerd.core.events import RequestSet
-from offerd.core.handlers import offers
+from offerd.core.handlers import offers, queues
 from offerd.core.names import check_name
 from offerd.core.resources import MILLI, Resources, check_shape
 from offerd.core.rules import Rules
@@ -31,7 +32,7 @@ def set_request(state: State, event: RequestSet) -> None:
             if offer.request is request and request.unplaced < 0:
                 offers.rescind(state, offer, "its request was lowered")
                 offers.count_decline(state, offer)
-    offers.queue(state, framework, request)
+    queues.review(state, framework, request)
     if event.total:
         state.emit(Save(request))
     else:
@@ -44,10 +45,10 @@ def _check(state: State, framework: Framework, request: Request | None, event: R
     role = state.seat(framework, event.role).role
     if request is None:
         check_wish(state, event.shape, role, event.rules)
-    if event.total % (event.rules.gang or 1):
+    if event.total % event.rules.at_once:
         raise Invalid(f"a total of {event.total} is no whole number of gangs of {event.rules.gang}")
     if not 0 < event.total <= MAX_TOTAL:
-        raise Invalid(f"a request's total must be from 0 to {MAX_TOTAL:.0e}")
+        raise Invalid(f"a request's total must be from 0 to {MAX_TOTAL:,}")
     if request and (request.shape, request.role, request.rules) != (event.shape, role, event.rules):
         raise Invalid(
             f"request {event.name!r} is for {request.shape} in role {request.role!r}; "
@@ -58,16 +59,22 @@ def _check(state: State, framework: Framework, request: Request | None, event: R
 
 
 def check_wish(state: State, shape: Resources, role: str, rules: Rules) -> None:
-    if not state.agents.split_pooled(check_shape(shape))[0].scalars:
+    check_task(shape, rules, state.agents.pools.resources)
+    state.quota.roles.check_time_limit(role, rules.time_limit_ms)
+
+
+def check_task(shape: Resources, rules: Rules, pooled: Set[str]) -> None:
+    """`pooled` names the resources that come from shared pools."""
+    names = check_shape(shape).scalars.keys()
+    if names <= pooled:
         raise Invalid(f"{shape} comes from shared pools alone; ask for something of an agent too")
-    if rules.revocable and (pooled := state.agents.split_pooled(shape)[1]):
-        raise Invalid(f"{min(pooled)} comes from a shared pool, and those are never lent")
+    if rules.revocable and (shared := names & pooled):
+        raise Invalid(f"{min(shared)} comes from a shared pool, and those are never lent")
     if rules.gang > 1 and shape.scalars.get("gpus", 0) % MILLI:
         raise Invalid(
             "a gang needs whole GPUs: fractions are fitted onto devices by each agent, "
             "so some of its tasks could start while others wait"
         )
-    state.quota.roles.check_time_limit(role, rules.time_limit_ms)
 
 
 def _add(state: State, framework: Framework, event: RequestSet) -> Request:

@@ -12,7 +12,7 @@ from offerd.core.books.records import (
     RoleChange,
     Task,
 )
-from offerd.core.handlers import absence, agents, drains, frameworks, offers, roles, tasks
+from offerd.core.handlers import absence, agents, drains, frameworks, queues, roles, tasks
 from offerd.core.runner import demand, roster
 from offerd.core.state import State
 
@@ -62,7 +62,7 @@ def _restore_request(state: State, request: Request) -> None:
     framework = state.frameworks[request.framework_id]
     framework.requests[request.name] = request
     state.serial = max(state.serial, request.serial)
-    offers.queue(state, framework, request)
+    queues.review(state, framework, request)
 
 
 def _restore_task(state: State, task: Task) -> None:

@@ -1,20 +1,17 @@
 """Roles are declared in the settings, and changed while the cluster runs."""
 
-import logging
 from collections.abc import Iterable
 
 from offerd.core.books.records import RoleChange
-from offerd.core.effects import Forget, Save
+from offerd.core.effects import Forget, RoleChangeDropped, Save
 from offerd.core.events import RoleSet
-from offerd.core.handlers import offers
+from offerd.core.handlers import queues
 from offerd.core.names import lineage
 from offerd.core.policy.quota import Quota
 from offerd.core.policy.roles import Roles
 from offerd.core.settings import RoleSettings
 from offerd.core.state import State
 from offerd.errors import Invalid
-
-log = logging.getLogger(__name__)
 
 
 def start(state: State, stored: Iterable[RoleChange]) -> None:
@@ -53,9 +50,7 @@ def _with_those_that_fit(state: State, changes: list[RoleChange]) -> Roles:
 
 def _drop(state: State, change: RoleChange, cause: str) -> None:
     state.emit(Forget(change))
-    settings = change.role.model_dump_json(exclude_defaults=True)
-    details = {"role": change.id, "change": settings, "cause": cause}
-    log.warning("dropped a change made with `offerd roles set`", extra=details)
+    state.emit(RoleChangeDropped(change, cause))
 
 
 def set_role(state: State, event: RoleSet) -> None:
@@ -75,7 +70,9 @@ def _adopt(state: State, roles: Roles) -> None:
         weigh(state, role)
     for framework in state.frameworks.values():
         for request in framework.requests.values():
-            offers.queue(state, framework, request)  # Its role may have begun to borrow, or ceased.
+            queues.review(
+                state, framework, request
+            )  # Its role may have begun to borrow, or ceased.
     state.all_gained = True
 
 

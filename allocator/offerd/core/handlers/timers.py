@@ -1,7 +1,15 @@
 """What the passing of time does."""
 
 from offerd.core.events import MasterStalled, TornDown
-from offerd.core.handlers import absence, agents, drains, frameworks, offers, tasks
+from offerd.core.handlers import (
+    absence,
+    drains,
+    frameworks,
+    history,
+    kills,
+    offers,
+    reports,
+)
 from offerd.core.runner import roster
 from offerd.core.state import State
 
@@ -26,7 +34,7 @@ def run_due(state: State) -> None:
     now_ms = state.now_ms
     offers.expire(state)
     offers.ripen(state)
-    tasks.enforce_time_limits(state)
+    kills.enforce_time_limits(state)
     drains.enforce_deadlines(state)
     if state.next_overdue_ms is not None and state.next_overdue_ms <= now_ms:
         state.demand_changed = True
@@ -35,7 +43,7 @@ def run_due(state: State) -> None:
         state.cooling.clear()
     state.gained |= dict.fromkeys(state.filters.expire(now_ms))
     for agent in state.gate.expire(now_ms):
-        agents.review_load(state, agent)
+        reports.review_load(state, agent)
     absence.give_up_on_overdue(state)
     for framework in state.absent_frameworks.pop_due(now_ms):
         reason = f"it did not return within {framework.info.failover_ms / 1000:g} s"
@@ -43,7 +51,7 @@ def run_due(state: State) -> None:
     state.offered.sweep(now_ms)
     state.used.sweep(now_ms)
     roster.forget_old(state)
-    tasks.forget_old(state)
+    history.forget_old(state)
 
 
 def make_up_for_stall(state: State, event: MasterStalled) -> None:

@@ -117,7 +117,7 @@ class Lender:
         cut = Resources(
             {k: n for k, n in shape.scalars.items() if k in has.quantities}, shape.discrete
         )
-        if not spare.contains(Resources({}, shape.discrete)):
+        if not spare.contains(shape.named_items):
             return None
         for name in shape.scalars.keys() - has.quantities.keys():
             items = sorted(spare.without(cut).discrete.get(name, ()))

@@ -18,7 +18,7 @@ class Shortage:
 
     def __init__(self, lender: Lender, agent: Agent, wanted: Resources) -> None:
         self._agent = agent
-        self._items = Resources({}, wanted.discrete)
+        self._items = wanted.named_items
         self._by_books: dict[str, float] = {}
         self._by_load: dict[str, float] = {}
         self._outlooks = {name: seen for name in GATED if (seen := lender.outlook(agent, name))}

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from offerd.core.books.parties import Seat
 from offerd.core.books.records import Request
@@ -19,6 +19,10 @@ class Ask:
     seat: Seat | None = None  # None for a hypothetical task.
     rules: Rules = NO_RULES
     request: Request | None = None
+    at_once: int = field(init=False)  # That of its rules, which each pick reads.
+
+    def __post_init__(self) -> None:
+        self.at_once = self.rules.at_once
 
     @staticmethod
     def of(seat: Seat, request: Request) -> Ask:
@@ -27,11 +31,6 @@ class Ask:
     @property
     def borrows(self) -> bool:
         return self.seat.borrows if self.seat else self.rules.revocable
-
-    @property
-    def at_once(self) -> int:
-        """How many tasks must be placed for any to start."""
-        return self.rules.gang or 1
 
     @property
     def needs_at_once(self) -> Quantities:

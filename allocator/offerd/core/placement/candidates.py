@@ -15,10 +15,10 @@ from offerd.core.resources import Resources
 
 _FIRST_SHORTLIST = 64
 # Other asks take from the same agents, which outdates their ranks here. Bringing all of those up
-# to date would cost each pick a step for each other ask, so a pick takes the best of a few.
-_RECHECKS = 3
+# to date would cost each pick a step for each other ask, so a pick rechecks only a few rivals.
+_RIVALS = 2
 
-_Entry = tuple[float, int, int]  # Minus the rank, the row, and the table's change count back then.
+_Entry = tuple[float, int, int]  # Minus the rank, the row, and the table's revision back then.
 
 
 class Pick(NamedTuple):
@@ -49,7 +49,7 @@ class Candidates:
         if familiar.size:
             for slot in familiar[self._ranks[familiar] == rank].tolist():
                 rival = self._table.at(slot)
-                if rival.changed_at <= self._scanned_at and (tied := query.cut(rival)):
+                if rival.revision <= self._scanned_revision and (tied := query.cut(rival)):
                     return Pick(rival, tied)
                 self._ranks[slot] = -np.inf  # Or each task of a gang would try it again.
         return Pick(agent, cut)
@@ -61,7 +61,7 @@ class Candidates:
         self.at_most = counts.sum().item()  # Tasks, from now on.
         self._complete = rows.size <= self._shortlist
         self._picks_left = -1 if self._complete else self._shortlist
-        self._scanned_at = self._table.changes
+        self._scanned_revision = self._table.revision
         self._ranks = np.full(len(self._table.rows), -np.inf)
         if self._rejected is not None:
             for predicate, rejected in rejections(query, fits):
@@ -71,42 +71,37 @@ class Candidates:
             if not self._complete:
                 rows = np.sort(rows[np.argpartition(-ranks, self._shortlist)[: self._shortlist]])
         best_first = rows[np.argsort(-self._ranks[rows], kind="stable")]
-        minus_ranks = -self._ranks[best_first]
-        # Most of a shortlist is never looked at, so an entry joins the heap only as it is reached.
-        self._unseen = zip(minus_ranks.data, best_first.data, repeat(self._scanned_at))
-        self._next: _Entry | None = next(self._unseen, None)
-        self._heap: list[_Entry] = []
+        minus_ranks = (-self._ranks[best_first]).tolist()
+        entries = zip(minus_ranks, best_first.tolist(), repeat(self._scanned_revision))
+        self._heap: list[_Entry] = list(entries)  # A sorted list is a heap.
 
     def _best(self, query: Query) -> tuple[float, Agent, Resources] | None:
-        """Ranks only fall, so one that is current and on top is the best. Full agents drop out."""
-        heap, table, rank_of = self._heap, self._table, self._ranking.rank
-        while heap or self._next:
-            best: _Entry | None = None
-            for _ in range(_RECHECKS):
-                if (entry := self._pop_better_than(best)) is None:
-                    break
-                if table.at(slot := entry[1]).changed_at > entry[2]:
-                    entry = -rank_of(slot), slot, table.changes
-                if best is None:
-                    best = entry
-                else:
-                    best, worse = (entry, best) if entry < best else (best, entry)
-                    heappush(heap, worse)
-            assert best
-            if (cut := query.cut(agent := table.at(best[1]))) is not None:
-                heappush(heap, best)
-                return -best[0], agent, cut
+        """An agent that has no room for the task drops out."""
+        while self._heap:
+            minus_rank, slot, _ = entry = self._pop_best()
+            if (cut := query.cut(agent := self._table.at(slot))) is not None:
+                heappush(self._heap, entry)
+                return -minus_rank, agent, cut
         return None
 
-    def _pop_better_than(self, best: _Entry | None) -> _Entry | None:
-        """The top of the heap or the next of the shortlist, whichever is better."""
-        heap, unseen = self._heap, self._next
-        if heap and (unseen is None or heap[0] < unseen):
-            return heappop(heap) if best is None or heap[0] < best else None
-        if unseen is None or (best is not None and best < unseen):
-            return None
-        self._next = next(self._unseen, None)
-        return unseen
+    def _pop_best(self) -> _Entry:
+        """Ranks only fall, so an entry that is current, and beats the heap's top, is the best."""
+        heap = self._heap
+        best = self._current(heappop(heap))
+        for _ in range(_RIVALS):
+            if not heap or best < heap[0]:
+                break
+            rival = self._current(heappop(heap))
+            if rival < best:
+                best, rival = rival, best
+            heappush(heap, rival)
+        return best
+
+    def _current(self, entry: _Entry) -> _Entry:
+        _, slot, revision = entry
+        if self._table.at(slot).revision > revision:
+            return -self._ranking.rank(slot), slot, self._table.revision
+        return entry
 
 
 class SpreadCandidates(Candidates):

@@ -11,9 +11,9 @@ from offerd.core.books.table import Counts
 from offerd.core.placement.ask import Ask
 from offerd.core.placement.attribute_hints import as_sentence, unknown_attributes
 from offerd.core.placement.bounds import Bound, bounds, fits_by_pool
-from offerd.core.placement.feasibility import fits_once_tasks_end, never_fits
+from offerd.core.placement.feasibility import beyond_quota, fits_once_tasks_end, never_fits
 from offerd.core.placement.placer import try_placing
-from offerd.core.placement.predicates import capacity, count_fits, rejections
+from offerd.core.placement.predicates import capacity, count_fits, list_rejections, rejections
 from offerd.core.placement.predicates.base import Predicate
 from offerd.core.placement.query import Query
 from offerd.core.placement.scores import Ranking
@@ -76,7 +76,9 @@ def explain(state: State, ask: Ask) -> Explanation:
     if ask.borrows:
         state.lender.catch_up()
     query = Query(state, ask, holds_ahead(state, ask))
-    fits = count_fits(query)
+    fits, never = count_fits(query), never_fits(state, ask)
+    if never and never == beyond_quota(state, ask):  # Then it outlasts busy tasks and load.
+        fits = sorted(fits, key=lambda each: each[0].by_amount and each[0].name != "quota")
     counts = capacity(fits)
     rejected = [
         (predicate, [table.at(slot) for slot in rows.tolist()])
@@ -98,7 +100,7 @@ def explain(state: State, ask: Ask) -> Explanation:
     explanation.summary = _summarize(query, explanation, singly, int(np.count_nonzero(counts)))
     advice = list(map(as_sentence, unknown_attributes(table, ask.rules)))
     if not explanation.fits:
-        advice += _advise(query, singly, tighter, rejected)
+        advice += [as_sentence(never)] if never else _advise(query, singly, tighter, rejected)
     explanation.advice = list(dict.fromkeys(filter(None, advice)))
     return explanation
 
@@ -107,8 +109,6 @@ def _advise(
     query: Query, singly: int, tighter: list[Bound], rejected: list[tuple[Predicate, list[Agent]]]
 ) -> list[str]:
     state, ask = query.state, query.ask
-    if reason := never_fits(state, ask):
-        return [as_sentence(reason)]
     advice = [bound.advice for bound in tighter if bound.fits < ask.at_once]
     advice += [predicate.advice(query, agents) for predicate, agents in rejected]
     if singly and fits_once_tasks_end(state, ask):
@@ -133,9 +133,9 @@ def _summarize(query: Query, explanation: Explanation, singly: int, agents: int)
     elif singly:
         summary = f"only {singly} of the gang's {gang} tasks fit now"
     else:
-        causes = [f"{each.predicate}: {each.agents}" for each in explanation.rejections]
-        causes += [each.name for each in explanation.bounds[:1]]
-        summary = f"it fits on no agent now ({', '.join(causes)})"
+        caps = (f"capped by {bound.name}" for bound in explanation.bounds[:1])
+        causes = filter(None, (list_rejections(explanation.rejected), *caps))
+        summary = f"it fits on no agent now ({'; '.join(causes)})"
     if query.ask.request and (hold := query.state.holds.made_for(query.ask.request)):
         names = sorted(agent.info.name for agent in hold.tasks)
         more = f" and {len(names) - _EXAMPLES} more" if len(names) > _EXAMPLES else ""

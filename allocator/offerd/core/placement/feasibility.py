@@ -9,9 +9,8 @@ from offerd.core.books.table import AgentTable, Counts
 from offerd.core.names import is_within
 from offerd.core.placement.ask import Ask
 from offerd.core.placement.attribute_hints import unmet_everywhere
-from offerd.core.resources import Resources, describe, split_key
+from offerd.core.resources import describe, split_key, suggest_resource
 from offerd.core.state import State
-from offerd.errors import suggest
 
 
 def never_fits(state: State, ask: Ask) -> str:
@@ -24,7 +23,7 @@ def never_fits(state: State, ask: Ask) -> str:
         return "no agent is registered"
     counts = room_when_empty(table, ask)
     reasons = _too_few(table, ask, counts) if counts.any() else _no_agent(table, ask)
-    return next(reasons, "") or _beyond_quota(state, ask)
+    return next(reasons, "") or beyond_quota(state, ask)
 
 
 def fits_once_tasks_end(state: State, ask: Ask) -> bool:
@@ -47,7 +46,7 @@ def room_when_empty(table: AgentTable, ask: Ask) -> Counts:
     sizes = np.array([0, *(pool.size for pool in table.pools.all)])
     for name, need in pooled.items():
         counts = np.minimum(counts, sizes[table.pool_index.of(name)] // need)
-    if named := Resources({}, shape.discrete):
+    if named := shape.named_items:
         has = [bool(row and row.info.resources.contains(named)) for row in table.rows]
         counts = np.minimum(counts, has)
     return counts
@@ -78,7 +77,7 @@ def _no_agent(table: AgentTable, ask: Ask) -> Iterator[str]:
         largest = table.total.of(name)[meeting].max().item()
         if not table.total.of(name).any():
             known = {*table.total, *table.pools.resources} - shape.counts.keys()
-            yield f"no agent or pool has any {name}{suggest(name, known)}"
+            yield f"no agent or pool has any {name}{suggest_resource(name, known)}"
         elif need > largest:
             most = f"more than {describe(name, largest)}" if largest else f"any {name}"
             yield f"no {agent} has {most}: ask for less, or add a larger agent"
@@ -92,7 +91,7 @@ def _no_agent(table: AgentTable, ask: Ask) -> Iterator[str]:
             yield f"no pool has more than {describe(name, largest)}: ask for less, or enlarge one"
         elif not table.pool_index.of(name)[meeting].any():
             yield f"no pool of {name} serves any {agent}"
-    named = Resources({}, shape.discrete)
+    named = shape.named_items
     if not any(each.info.resources.contains(named) for each in table):
         yield f"no agent has {named}"
     yield f"no one {agent} has all of this at once: ask for less, or add an agent that does"
@@ -120,12 +119,14 @@ def _caps(table: AgentTable, ask: Ask, counts: Counts) -> Iterator[tuple[int, st
         yield fits, f"max_per {attribute}={most} allows", f"allow more per {attribute}"
 
 
-def _beyond_quota(state: State, ask: Ask) -> str:
+def beyond_quota(state: State, ask: Ask) -> str:
+    """The part of `never_fits` that limits and guarantees are to blame for."""
     quota, needs = state.quota, ask.needs_at_once
     quota.look_afresh()
-    if ask.borrows or quota.roles.may_borrow(ask.role) or quota.could_ever_have(ask.role, needs):
+    borrows = ask.borrows or quota.roles.may_borrow(ask.role)
+    if borrows or quota.could_ever_have(ask.role, needs, gated=False):
         return ""
-    for role, name, limit in quota.limits(ask.role):
+    for role, name, limit in quota.roles.limits(ask.role):
         if needs.get(name, 0) > limit:
             return (
                 f"it needs {describe(name, needs[name])} at once, and role {role} has a limit of "

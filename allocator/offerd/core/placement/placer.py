@@ -2,13 +2,13 @@
 
 import math
 from collections import Counter
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from offerd.core.books.holds import Holds
-from offerd.core.books.parties import Agent, Seat
+from offerd.core.books.parties import Seat
 from offerd.core.gate.pressure import charge_profile
 from offerd.core.placement.ask import Ask
 from offerd.core.placement.candidates import Candidates, Pick, SpreadCandidates
@@ -38,71 +38,72 @@ class Placer:
         self._familiar: dict[Seat | None, RowIndexes] = {None: np.zeros(0, np.intp)}
 
     def query(self, ask: Ask) -> tuple[Query, Search]:
-        """The ask as things stand."""
+        """The ask as things stand. With quota or a pool, each booking outdates a query."""
         known = self._queries.get(ask)
-        if not known or not self.is_current(known[0]):
+        if not known or known[0].holds is not self.holds or self._has_quota or known[0].pooled:
             query = Query(self._state, ask, self.holds, known[0].tally if known else None)
             key = query.key
             known = self._queries[ask] = query, self._searches.setdefault(key, Search(key))
         return known
 
-    def is_current(self, query: Query) -> bool:
-        return query.holds is self.holds and not (self._has_quota or query.pooled)
+    def pick(self, query: Query, search: Search) -> Sequence[Pick]:
+        """Choose for one task or a whole gang, or for none. Book them before picking again."""
+        if query.ask.at_once > 1:
+            return self._pick_gang(query, search)
+        if query.seat and query.seat not in self._familiar:
+            self._find_familiar(query.seat)
+        if not (picked := self._candidates(query, search).pick(query, self._familiar[query.seat])):
+            return ()
+        if query.tally:
+            query.tally.add(picked.agent)
+        return (picked,)
 
-    def candidates(self, query: Query, search: Search) -> Candidates:
+    def try_out(self, singly: Ask, most: int) -> list[Pick]:
+        """Book up to `most` tasks, one after the other, and then undo that."""
+        picks: list[Pick] = []
+        while len(picks) < most:
+            query, search = self.query(singly)
+            if query.is_barred or not (picked := self.pick(query, search)):
+                break
+            self._state.set_aside(picked[0].agent, singly.role, picked[0].cut, query.borrows)
+            self._charge_profile(singly, picked[0], +1)
+            picks += picked
+        for each in picks:
+            self._state.give_back(each.agent, singly.role, each.cut, singly.borrows)
+            self._charge_profile(singly, each, -1)
+        return picks
+
+    def _pick_gang(self, query: Query, search: Search) -> Sequence[Pick]:
+        """A trial has a placer of its own. Its scan rules out this gang, and later ones, early."""
+        size = query.ask.at_once
+        if search.at_most < size:
+            return ()
+        trial, singly = Placer(self._state, query.holds, self._rejections), _singly(query.ask)
+        search.at_most = trial._candidates(*trial.query(singly)).at_most
+        picks = trial.try_out(singly, size) if search.at_most >= size else ()
+        return picks if len(picks) == size else ()
+
+    def _candidates(self, query: Query, search: Search) -> Candidates:
         if search.candidates is None:
             kind = SpreadCandidates if query.rules.spread else Candidates
             search.candidates = kind(query, self._rejections)
         return search.candidates
 
-    def pick(self, query: Query, search: Search) -> Pick | None:
-        """Choose for one task, which the caller must book before it picks again."""
-        candidates = search.candidates or self.candidates(query, search)
-        picked = candidates.pick(query, self._familiar_rows(query.seat))
-        if picked and query.tally:
-            query.tally.add(picked.agent)
-        return picked
-
-    def _familiar_rows(self, seat: Seat | None) -> RowIndexes:
+    def _find_familiar(self, seat: Seat) -> None:
         """Where the framework launched lately, and may have left warm caches."""
-        if seat and seat not in self._familiar:
-            agents: list[Agent] = self._state.used.used_by(seat.framework, self._state.now_ms)
-            rows = [agent.slot for agent in agents if agent.connected]
-            self._familiar[seat] = np.array(rows, np.intp) if rows else self._familiar[None]
-        return self._familiar[seat]
+        agents = self._state.used.used_by(seat.framework, self._state.now_ms)
+        rows = [agent.slot for agent in agents if agent.connected]
+        self._familiar[seat] = np.array(rows, np.intp) if rows else self._familiar[None]
+
+    def _charge_profile(self, ask: Ask, picked: Pick, sign: int) -> None:
+        if ask.rules.profile:
+            charge_profile(self._state.agents, picked.agent, ask.rules.profile, picked.cut, sign)
 
 
 def try_placing(state: State, ask: Ask, holds: Holds, most: int) -> list[Pick]:
     """Where up to `most` tasks would go, one after the other. The books are left as they were."""
-    return _try(state, Placer(state, holds), _singly(ask), most)
-
-
-def try_gang(state: State, query: Query, search: Search) -> list[Pick]:
-    """As `try_placing`. Its scan spares a trial to this gang and later ones, if they cannot fit."""
-    size = query.ask.at_once
-    if search.at_most < size:
-        return []
-    placer, singly = Placer(state, query.holds, state.rejections), _singly(query.ask)
-    search.at_most = placer.candidates(*placer.query(singly)).at_most
-    return _try(state, placer, singly, size) if search.at_most >= size else []
+    return Placer(state, holds).try_out(_singly(ask), most)
 
 
 def _singly(ask: Ask) -> Ask:
     return Ask(ask.shape, ask.role, ask.seat, ask.rules.one_by_one, ask.request)
-
-
-def _try(state: State, placer: Placer, singly: Ask, most: int) -> list[Pick]:
-    picks: list[Pick] = []
-    while len(picks) < most:
-        query, search = placer.query(singly)
-        if query.is_barred or not (picked := placer.pick(query, search)):
-            break
-        state.set_aside(picked.agent, singly.role, picked.cut, query.borrows)
-        if profile := singly.rules.profile:
-            charge_profile(state.agents, picked.agent, profile, picked.cut, +1)
-        picks.append(picked)
-    for agent, cut in picks:
-        state.give_back(agent, singly.role, cut, singly.borrows)
-        if profile := singly.rules.profile:
-            charge_profile(state.agents, agent, profile, cut, -1)
-    return picks

@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable
 
-from offerd.core.books.holds import NO_HOLDS, Holds
+from offerd.core.books.holds import NO_HOLDS, Holds, unheld
 from offerd.core.books.parties import Agent
 from offerd.core.books.pools import Pool
 from offerd.core.gate.gate import headroom_milli
@@ -25,7 +25,7 @@ class Query:
         self.tally = tally or (Tally(state, ask) if ask.rules.grouped_by else None)
         self.shape, self.pooled = state.agents.split_pooled(ask.shape)
         self.binding = binding = self._binding() if self.holds else NO_HOLDS
-        self.limit_hold = binding.on_limit(ask.role, ask.shape.counts) if binding.limits else None
+        self.limit_hold = binding.on_limit(ask.role, ask.shape.counts)
         self.allowance = UNBOUNDED if self.borrows else state.quota.allowance(ask.role, binding)
         # Where the allowance falls short, only a reservation can make up the rest.
         self.shortfalls = {
@@ -86,15 +86,16 @@ class Query:
             return None
         if self.borrows:
             return None if agent.evicting else self.state.lender.cut(agent, self.shape)
+        hold = self.binding.on(agent)
         for name in agent.withheld:
-            if self.headroom(agent, name) < self.shape.scalars.get(name, 0):
+            if headroom_milli(agent, name, hold) < self.shape.scalars.get(name, 0):
                 return None
         if self._is_plain and not agent.has_reservations:
             return take(agent.free, self.shape)
         for name, milli in self.pooled.items():
             if name not in agent.pools or self.pool_left(agent.pools[name]) < milli:
                 return None
-        free = self.unheld(agent)
+        free = unheld(agent, self.role, hold)
         cut = take(self.allowance.trim(free) if self.shortfalls else free, self.shape)
         return cut + Resources(self.pooled) if cut and self.pooled else cut
 
@@ -102,16 +103,3 @@ class Query:
         """Whether `max_per` allows no further task there."""
         tally, most_per = self.tally, self.rules.max_per
         return bool(tally and any(tally.beside(each, agent) >= most for each, most in most_per))
-
-    def unheld(self, agent: Agent) -> Resources:
-        """What is free for this role, and not kept for another request."""
-        free = agent.free
-        if hold := self.binding.on(agent):
-            free = free.without(hold.kept_on(agent))
-        return free.usable_by(self.role) if agent.has_reservations else free
-
-    def headroom(self, agent: Agent, name: str) -> int:
-        headroom = headroom_milli(agent, name)
-        if self.binding.agents and headroom > 0 and (hold := self.binding.on(agent)):
-            return max(headroom - hold.milli(agent, name), 0)
-        return headroom

@@ -6,7 +6,7 @@ sum of all claims is kept free of reservations, and a role may draw on those of 
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from typing import NamedTuple
 
 import numpy as np
@@ -50,16 +50,18 @@ _NOTHING: Quantities = {}
 
 
 class Quota:
-    def __init__(self, roles: Roles, table: AgentTable, *, at_rest: bool = False) -> None:
-        """`at_rest` counts as if every task and offer had ended."""
+    def __init__(
+        self, roles: Roles, table: AgentTable, *, at_rest: bool = False, gated: bool = True
+    ) -> None:
+        """`at_rest` counts as if every task and offer had ended. `gated` heeds the hosts' load."""
         self.roles = roles
         self.claimed: Counter[str] = Counter()  # The sum of all claims.
         self._table = table
-        self._at_rest = at_rest
+        self._at_rest, self._gated = at_rest, gated
         self._idle_reserved: Quantities = table.idle_reserved
         if at_rest:
             self._idle_reserved = {k: each.sum().item() for k, each in table.total_reserved.items()}
-        self._resting: Quota | None = None
+        self._resting: dict[bool, Quota] = {}  # By `gated`.
         self._held: defaultdict[str, dict[str, int]] = defaultdict(dict)
         self._claims = {role: dict.fromkeys(names, 0) for role, names in roles.promised.items()}
         self._claims_below = {role: claims.copy() for role, claims in self._claims.items()}
@@ -89,13 +91,13 @@ class Quota:
 
     def notice_agent(self, info: AgentInfo) -> None:
         """Call when an agent has come or gone: its reservations count toward guarantees."""
-        for key in info.resources.reserved.sizes if info.resources.has_reservations else ():
+        for key in info.resources.reserved.sizes:
             self.notice_reservations(split_key(key)[1])
 
     def look_afresh(self) -> None:
         """Agents and their load change with no charge, so each pass counts what is free anew."""
         self._available.clear()
-        self._resting = None
+        self._resting.clear()
 
     def allowance(self, role: str, holds: Holds = NO_HOLDS) -> Allowance:
         """What holds need is kept under their limits, and beside what guarantees need."""
@@ -103,43 +105,34 @@ class Quota:
             return UNBOUNDED
         in_all: dict[str, int] = {}
         unreserved: dict[str, int] = {}
-        for each in lineage(role):
-            held = self._held.get(each, _NOTHING)
-            for name, limit in self.roles.policy(each).limit.items():
-                left = limit - held.get(name, 0)
-                if holds.agents:
-                    left -= holds.kept_under(each, name)
-                _lower(in_all, name, left)
-                if self._idle_reserved:
-                    left -= self.idle_reserved(each, name)
-                _lower(unreserved, name, left)
+        for each, name, limit in self.roles.limits(role):
+            left = limit - self.held(each, name) - holds.kept_under(each, name)
+            _lower(in_all, name, left)
+            if self._idle_reserved:
+                left -= self.idle_reserved(each, name)
+            _lower(unreserved, name, left)
+        from_own, beyond = self.kept_for_holds(holds, role)
         for name, claimed in self.claimed.items():
             if claimed and claimed > (own := self.claim(role, name)):
-                if holds.agents:
-                    drawn, beyond = self.kept_for_holds(holds, name)
-                    own -= sum(drawn.get(each, 0) for each in lineage(role))
-                    claimed += beyond
-                _lower(unreserved, name, own + max(self.available(name) - claimed, 0))
+                unclaimed = max(self.available(name) - claimed - beyond.get(name, 0), 0)
+                _lower(unreserved, name, own - from_own.get(name, 0) + unclaimed)
         return Allowance(in_all, unreserved)
 
-    def kept_for_holds(self, holds: Holds, name: str) -> tuple[dict[str, int], int]:
-        """How much of each role's claim the held requests will take, and how much beyond those."""
-        drawn: dict[str, int] = {}
-        beyond = 0
+    def kept_for_holds(self, holds: Holds, role: str) -> tuple[Quantities, Quantities]:
+        """What the held requests will take of the claims open to `role`, and beyond all claims."""
+        from_own: dict[str, int] = {}
+        beyond: dict[str, int] = {}
+        unspent: dict[tuple[str, str], int] = {}  # Of each role's claim.
         for hold in holds.agents:
-            need = hold.total.get(name, 0)
-            for role in filter(self._claims.__contains__, lineage(hold.seat.role)):
-                part = min(need, self._claims[role].get(name, 0) - drawn.get(role, 0))
-                drawn[role] = drawn.get(role, 0) + part
-                need -= part
-            beyond += need
-        return drawn, beyond
-
-    def limits(self, role: str) -> Iterator[tuple[str, str, int]]:
-        """Each limit on `role`: whose it is, on what, and how much."""
-        for each in lineage(role):
-            for name, milli in self.roles.policy(each).limit.items():
-                yield each, name, milli
+            for name, need in hold.total.items():
+                for each in lineage(hold.seat.role):
+                    claim = unspent.get((each, name), self._claims.get(each, _NOTHING).get(name, 0))
+                    part = min(need, claim)
+                    unspent[each, name], need = claim - part, need - part
+                    if is_within(role, each):
+                        from_own[name] = from_own.get(name, 0) + part
+                beyond[name] = beyond.get(name, 0) + need
+        return from_own, beyond
 
     def is_at_limit(self, role: str, needs: Quantities) -> bool:
         """Whether some limit leaves no room for this much."""
@@ -150,11 +143,11 @@ class Quota:
         return self._held.get(role, _NOTHING).get(name, 0)
 
     def idle_reserved(self, role: str, name: str) -> int:
-        return sum(
-            milli
-            for key, milli in self._idle_reserved.items()
-            if split_key(key)[0] == name and is_within(split_key(key)[1], role)
-        )
+        idle = 0
+        for key, milli in self._idle_reserved.items():
+            if split_key(key)[0] == name and is_within(split_key(key)[1], role):
+                idle += milli
+        return idle
 
     def claim(self, role: str, name: str) -> int:
         """How much of what is kept for guarantees `role` may take."""
@@ -183,17 +176,19 @@ class Quota:
             free = (table.total if self._at_rest else table.free).of(name)
             by_key = table.total_reserved if self._at_rest else table.reserved
             reserved = sum(each for key, each in by_key.items() if split_key(key)[0] == name)
-            usable = np.minimum(free - reserved, free - table.withheld.of(name))
+            usable = free - np.maximum(reserved, table.withheld.of(name) if self._gated else 0)
             on_agents = np.maximum(usable, 0)[table.in_service].sum().item()
             pooled = sum(p.size if self._at_rest else p.free for p in table.pools.providing(name))
             self._available[name] = on_agents + pooled
         return self._available[name]
 
-    def could_ever_have(self, role: str, needs: Quantities) -> bool:
+    def could_ever_have(self, role: str, needs: Quantities, *, gated: bool) -> bool:
         """Whether limits and others' guarantees would allow this much once running tasks end."""
         if not self.roles.has_quota:
             return True
-        resting = self._resting = self._resting or Quota(self.roles, self._table, at_rest=True)
+        if gated not in self._resting:
+            self._resting[gated] = Quota(self.roles, self._table, at_rest=True, gated=gated)
+        resting = self._resting[gated]
         allowance = resting.allowance(role)
         most = Counter(allowance.unreserved)
         for key, milli in resting._idle_reserved.items():

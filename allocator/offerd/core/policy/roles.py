@@ -1,7 +1,7 @@
 """The policy of every role, as declared and as inherited."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 
@@ -30,6 +30,7 @@ class Roles:
     def __init__(self, declared: Iterable[RoleSettings] = ()) -> None:
         self.declared = {role.name: role for role in declared}
         self.policy = lru_cache(maxsize=65_536)(self._policy)
+        self.limits = lru_cache(maxsize=65_536)(self._limits)
         self.has_quota = any(
             role.guarantee or role.limit or role.children.limit for role in self.declared.values()
         )
@@ -65,6 +66,14 @@ class Roles:
     def _longest(self, role: str) -> tuple[int | None, str]:
         maxima = ((self.policy(each).max_time_limit_ms, each) for each in lineage(role))
         return min((each for each in maxima if each[0]), default=(None, role))
+
+    def _limits(self, role: str) -> Sequence[tuple[str, str, int]]:
+        """Each limit that binds `role`: whose it is, on what, and how much."""
+        return [
+            (each, name, milli)
+            for each in lineage(role)
+            for name, milli in self.policy(each).limit.items()
+        ]
 
     def _policy(self, role: str) -> Policy:
         own = self.declared.get(role) or RoleSettings.model_construct(name=role)

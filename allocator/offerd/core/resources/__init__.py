@@ -1,9 +1,10 @@
 """Exact resources: scalars in thousandths, ranges and sets."""
 
-from offerd.core.resources.amounts import MILLI, describe, format_milli, to_milli
+from offerd.core.resources.amounts import MILLI, describe, describe_amount, format_milli, to_milli
 from offerd.core.resources.cutting import cap, check_shape, take
 from offerd.core.resources.ranges import Ranges
 from offerd.core.resources.text import (
+    describe_shape,
     format_amounts,
     parse_amounts,
     parse_attributes,
@@ -18,6 +19,7 @@ from offerd.core.resources.vector import (
     Quantities,
     Resources,
     split_key,
+    suggest_resource,
 )
 
 __all__ = [
@@ -31,6 +33,8 @@ __all__ = [
     "cap",
     "check_shape",
     "describe",
+    "describe_amount",
+    "describe_shape",
     "format_amounts",
     "format_milli",
     "parse_amounts",
@@ -39,6 +43,7 @@ __all__ = [
     "parse_resources",
     "parse_scalar",
     "split_key",
+    "suggest_resource",
     "take",
     "to_milli",
 ]

@@ -12,7 +12,7 @@ MAX_NUMBER = 2**32 - 1
 
 
 class Ranges:
-    """Immutable, and with the operators of `frozenset`, so that one code path serves both."""
+    """Immutable, and with operators as on `frozenset`, so that one code path serves both."""
 
     __slots__ = ("spans",)
 
@@ -53,9 +53,6 @@ class Ranges:
             if first <= last:
                 kept.append((first, last))
         return Ranges._of_disjoint(kept)
-
-    def __and__(self, other: Ranges) -> Ranges:
-        return self - (self - other)
 
     def __le__(self, other: Ranges) -> bool:
         spans = other.spans

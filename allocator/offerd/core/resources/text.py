@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from offerd.core.names import DEFAULT_ROLE, check_name
-from offerd.core.resources.amounts import SIZED, format_milli, to_milli
+from offerd.core.resources.amounts import SIZED, describe, format_milli, to_milli
 from offerd.core.resources.ranges import Ranges
 from offerd.core.resources.vector import Entry, Quantities, Resources, Value
 from offerd.errors import Invalid
@@ -43,6 +43,13 @@ def parse_amounts(text: str) -> Quantities:
 
 def format_amounts(amounts: Quantities) -> str:
     return ";".join(f"{name}:{format_milli(milli)}" for name, milli in amounts.items())
+
+
+def describe_shape(shape: Resources, gang: int = 0) -> str:
+    """Spell it for people: "1 cpu, 4 GiB mem", or for a gang "3 x (1 cpu, 4 GiB mem)"."""
+    amounts = [describe(name, milli) for name, milli in shape.quantities.items()]
+    each = ", ".join(filter(None, [*amounts, str(shape.named_items)]))
+    return f"{gang} x ({each})" if gang else each
 
 
 def parse_scalar(name: str, text: str) -> int:

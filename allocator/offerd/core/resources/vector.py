@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from offerd.core.names import DEFAULT_ROLE, check_name, check_role, is_within
 from offerd.core.resources.amounts import MILLI, format_milli, to_milli
 from offerd.core.resources.ranges import Ranges
-from offerd.errors import Invalid
+from offerd.errors import Invalid, suggest
 
 Value = int | Ranges | frozenset[str]
 Quantities = Mapping[str, int]  # Thousandths by resource name, whatever the reservation.
@@ -154,8 +154,13 @@ class Resources:
         return True
 
     @property
+    def named_items(self) -> Resources:
+        """The very ports, and items of sets, with no amounts."""
+        return Resources({}, self.discrete) if self.discrete else EMPTY
+
+    @property
     def reserved(self) -> Resources:
-        return self._where(lambda owner: owner != DEFAULT_ROLE)
+        return self._where(lambda owner: owner != DEFAULT_ROLE) if self.has_reservations else EMPTY
 
     def usable_by(self, role: str) -> Resources:
         """What is unreserved, or reserved for `role` or one of its ancestors."""
@@ -193,6 +198,11 @@ class Resources:
 
 
 EMPTY = Resources({})
+
+
+def suggest_resource(name: str, known: Iterable[str]) -> str:
+    """As `suggest`. Whoever names gpus means them, though the cluster has only cpus."""
+    return "" if name in _WELL_KNOWN else suggest(name, known)
 
 
 def _checked(entry: Entry) -> Entry:

@@ -5,7 +5,7 @@ from collections.abc import Hashable
 from itertools import filterfalse
 from operator import attrgetter
 
-from offerd.core.books.holds import AgentHold, Holds
+from offerd.core.books.holds import AgentHold, Holds, unheld
 from offerd.core.books.parties import Agent, Offer, Seat
 from offerd.core.constraints import OfferConstraints
 from offerd.core.gate.gate import headroom_milli
@@ -27,7 +27,7 @@ class ClassicOffers:
 
     def __init__(self, state: State, open_agents: list[Agent]) -> None:
         self.made: list[Offer] = []
-        self.held_back = False  # By quota or a hold, which can end with no change on the agent.
+        self.curtailed = False  # By quota or a hold, which can end with no change on the agent.
         self._state = state
         self._has_quota = state.quota.roles.has_quota
         self._open = sorted(open_agents, key=attrgetter("slot"))  # As they lie in memory.
@@ -46,16 +46,16 @@ class ClassicOffers:
             return False
         allowance = self._allowance(seat, holds) if self._has_quota else UNBOUNDED
         if allowance is not UNBOUNDED and not self._may_be_useful(seat, allowance):
-            self.held_back = True
+            self.curtailed = True
             return False
         queue, minimum = self._seats.get(seat) or self._join(seat)
         spent, cut = [], None
         for agent in filterfalse(seat.filtered.__contains__, queue):
             if agent in seat.yielded:
                 continue
-            cut = whole = self._cut(agent, seat, minimum, holds.on(agent) if holds.agents else None)
+            cut = whole = self._cut(agent, seat, minimum, holds.on(agent))
             if allowance is not UNBOUNDED and whole and (cut := allowance.trim(whole)) is not whole:
-                self.held_back = True  # The rest stays in the queue for others.
+                self.curtailed = True  # The rest stays in the queue for others.
                 cut = cut if cut and self._is_useful(seat, cut.quantities) else None
             else:
                 spent.append(agent)
@@ -108,19 +108,19 @@ class ClassicOffers:
         """What was cut down must keep both CPU and memory, unless the framework says otherwise."""
         if (own := seat.framework.info.minimum_offer) is not None:
             return meets(own, amounts, unnamed)
-        return all(amounts.get(name, unnamed) >= least for name, least in self._least_useful)
+        for name, least in self._least_useful:  # noqa: SIM110  # `all` is slower.
+            if amounts.get(name, unnamed) < least:
+                return False
+        return True
 
     def _cut(
         self, agent: Agent, seat: Seat, minimum: Resources, hold: AgentHold | None
     ) -> Resources | None:
-        cut = agent.free
+        cut = unheld(agent, seat.role, hold)
         if hold:
-            self.held_back = True
-            cut = cut.without(hold.kept_on(agent))
-        if agent.has_reservations:
-            cut = cut.usable_by(seat.role)
+            self.curtailed = True
         for name in agent.withheld:
-            headroom = headroom_milli(agent, name) - (hold.milli(agent, name) if hold else 0)
+            headroom = headroom_milli(agent, name, hold)
             if name in GATED and headroom < minimum.scalars.get(name, 1):
                 self._state.rejections["gate"] += 1  # No task could use the rest safely.
                 return None

@@ -5,19 +5,20 @@ from collections.abc import Collection
 from offerd.core.books.holds import AgentHold
 from offerd.core.books.parties import Agent
 from offerd.core.books.records import Request
+from offerd.core.placement.placer import Search
 from offerd.core.placement.predicates.base import times
 from offerd.core.placement.query import Query
 from offerd.core.resources import Resources
-from offerd.core.state import Failure, State
+from offerd.core.state import DeadEnd, State
 
-FEW_AGENTS = 16  # Checking this many one by one is quicker than a scan.
+_FEW_AGENTS = 16  # Checking this many one by one is quicker than a scan.
 
 
 class DeadEnds:
     """Serves one pass. What fitted nowhere in the last can only fit where an agent has gained."""
 
     def __init__(self, state: State, gained: Collection[Agent]) -> None:
-        self.stuck: dict[Request, Failure] = {}
+        self.stuck: dict[Request, DeadEnd] = {}
         self._state = state
         self._gained = gained
         self._has_quota = state.quota.roles.has_quota
@@ -25,28 +26,36 @@ class DeadEnds:
 
     def rules_out(self, request: Request, holds: tuple[AgentHold, ...]) -> bool:
         """Whether free amounts alone show that `request` cannot start behind `holds`."""
-        failure = self._state.stuck.get(request)
-        is_as_before = failure and failure.holds == holds and not self._has_quota
-        if failure and is_as_before and not self._gained_room_for(request.shape):
-            self.stuck[request] = failure
+        dead_end = self._state.stuck.get(request)
+        is_as_before = dead_end and dead_end.holds == holds and not self._has_quota
+        if dead_end and is_as_before and not self._gained_room_for(request.shape):
+            self.stuck[request] = dead_end
             return True
         return request.rules.gang > 1 and request.rules.gang > self._room_for(request.shape)
 
-    def is_still_stuck(self, request: Request, query: Query) -> bool:
-        failure = self._state.stuck.get(request)
-        if not failure or len(self._gained) > FEW_AGENTS or failure.key != query.key:
+    def is_stuck(self, request: Request, query: Query, search: Search) -> bool:
+        """Whether its like has failed in this pass, or it failed in the last and still would."""
+        if query.ask.at_once in search.failed:
+            return True
+        dead_end = self._state.stuck.get(request)
+        if dead_end is None or dead_end.key != search.key:
             return False
-        return not any(map(query.cut, self._gained))
+        return not self.may_have_gained(query)
 
-    def note_failure(self, request: Request, query: Query) -> None:
+    def may_have_gained(self, query: Query) -> bool:
+        """Whether a task may fit on one of the agents that have gained."""
+        return len(self._gained) > _FEW_AGENTS or any(map(query.cut, self._gained))
+
+    def note_failure(self, request: Request, query: Query, search: Search) -> None:
+        search.failed.add(query.ask.at_once)
         if query.is_local:
-            self.stuck[request] = Failure(query.key, query.holds.agents)
+            self.stuck[request] = DeadEnd(search.key, query.holds.agents)
 
     def note_offer(self) -> None:
         self._room.clear()
 
     def _gained_room_for(self, shape: Resources) -> bool:
-        if len(self._gained) > FEW_AGENTS:
+        if len(self._gained) > _FEW_AGENTS:
             return True
         for agent in self._gained:
             free = agent.free.counts

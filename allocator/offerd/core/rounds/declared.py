@@ -9,7 +9,7 @@ from offerd.core.books.records import Request
 from offerd.core.handlers import offers
 from offerd.core.placement.ask import Ask
 from offerd.core.placement.candidates import Pick
-from offerd.core.placement.placer import Placer, Search, try_gang
+from offerd.core.placement.placer import Placer
 from offerd.core.placement.predicates import eligible
 from offerd.core.placement.query import Query
 from offerd.core.rounds.dead_ends import DeadEnds
@@ -26,7 +26,6 @@ class DeclaredOffers:
         self.served: defaultdict[Request, dict[Agent, Offer]] = defaultdict(dict)
         self.placer = Placer(state, NO_HOLDS, state.rejections)
         self.dead_ends = DeadEnds(state, gained)
-        self.next_overdue_ms: int | None = None
         self._state = state
         self._gained = gained
         self._has_quota = state.quota.roles.has_quota
@@ -43,60 +42,46 @@ class DeclaredOffers:
         return next(grants, False)
 
     def _grant_each(self, seat: Seat, only_if_owed: bool) -> Iterator[bool]:
-        state, placer = self._state, self.placer
+        """Yields after each start, for the sorter to say whose turn is next."""
         for request in seat.waiting:
-            ask = None
-            while request.unplaced > 0:
-                holds = placer.holds
-                if request in self._holding:
-                    break  # It has failed in this pass, and its own hold must not count against it.
-                if only_if_owed and not state.quota.is_owed(seat.role, request.shape.counts):
-                    break
-                is_ruled_out = self.dead_ends.rules_out(request, holds.agents)
-                if is_ruled_out and not self._is_due_a_hold(request):
-                    break
-                query, search = placer.query(ask := ask or Ask.of(seat, request))
-                if is_ruled_out or not (picks := self._pick(query, request, search)):
-                    if self._is_due_a_hold(request):
-                        self._hold(request, query, search)
-                    break
+            # One that has a hold has failed in this pass, and the hold must not count against it.
+            if request in self._holding or not self._wants_more(request, only_if_owed):
+                continue
+            if self.dead_ends.rules_out(request, self.placer.holds.agents):
+                self._hold_if_due(seat, request)
+                continue
+            ask = Ask.of(seat, request)
+            while picks := self._pick(ask, request):
                 self._offer(seat, request, picks)
                 yield True
-                if not (request.rules.gang or state.unneeded.landings):
-                    yield from self._grant_more(seat, request, query, search)
+                if not self._wants_more(request, only_if_owed):
+                    break
+            else:
+                self._hold_if_due(seat, request)
 
-    def _grant_more(
-        self, seat: Seat, request: Request, query: Query, search: Search
-    ) -> Iterator[bool]:
-        """While the query that just placed a task stays good, nothing else needs checking."""
-        placer = self.placer
-        while request.unplaced > 0 and placer.is_current(query):
-            if not (picked := placer.pick(query, search)):
-                return
-            self._offer(seat, request, (picked,))
-            yield True
+    def _wants_more(self, request: Request, only_if_owed: bool) -> bool:
+        if only_if_owed and not self._state.quota.is_owed(request.role, request.shape.counts):
+            return False
+        return request.unplaced > 0
 
-    def _pick(self, query: Query, request: Request, search: Search) -> Sequence[Pick]:
-        tasks = query.ask.at_once
+    def _pick(self, ask: Ask, request: Request) -> Sequence[Pick]:
+        """The places for one start, or none. The cheapest ways to say no come first."""
+        query, search = self.placer.query(ask)
         if query.is_barred:
             return ()
-        if tasks == 1 and (planned := self._as_planned(query, request)):
+        if self._state.unneeded.landings and (planned := self._as_planned(query, request)):
             return (planned,)
-        if tasks not in search.failed and not self.dead_ends.is_still_stuck(request, query):
-            if tasks == 1:
-                if picked := self.placer.pick(query, search):
-                    return (picked,)
-            elif len(picks := try_gang(self._state, query, search)) == tasks:
-                return picks
-        if tasks == 1 or not query.allowance.unreserved:  # Else it may be this role's failure only.
-            search.failed.add(tasks)
-            self.dead_ends.note_failure(request, query)
+        is_stuck = self.dead_ends.is_stuck(request, query, search)
+        if not is_stuck and (picks := self.placer.pick(query, search)):
+            return picks
+        if ask.at_once == 1 or not query.allowance.unreserved:  # Or another role's gang may fit.
+            self.dead_ends.note_failure(request, query, search)
         return ()
 
     def _as_planned(self, query: Query, request: Request) -> Pick | None:
         """Where scale-down counted on a task of this request going, if that still holds."""
         state, key = self._state, (request.framework_id, request.name)
-        if key not in state.unneeded.landings:
+        if query.ask.at_once > 1 or key not in state.unneeded.landings:
             return None
         job, allowed = state.jobs.get(request.name), eligible(query)
         agent = state.unneeded.take_landing(
@@ -124,17 +109,10 @@ class DeclaredOffers:
         request.waiting_since_ms = state.now_ms
         self.dead_ends.note_offer()
 
-    def _is_due_a_hold(self, request: Request) -> bool:
-        """If it is too early for one, this notes when to look again."""
-        state = self._state
-        if self._holdable.rows(request, self.placer.holds) is None and not self._has_quota:
-            return False  # There is nothing more to hold.
-        overdue_ms = request.waiting_since_ms + state.settings.patience_ms
-        if overdue_ms > state.now_ms:
-            self.next_overdue_ms = min(overdue_ms, self.next_overdue_ms or overdue_ms)
-        return overdue_ms <= state.now_ms
-
-    def _hold(self, request: Request, query: Query, search: Search) -> None:
+    def _hold_if_due(self, seat: Seat, request: Request) -> None:
+        if not self._is_due_a_hold(request):
+            return
+        query, search = self.placer.query(Ask.of(seat, request))
         kind, ahead = (search, query.role, query.ask.at_once), self.placer.holds
         if kind in self._impossible or ahead.on_limit(query.role, request.shape.counts):
             return
@@ -145,3 +123,16 @@ class DeclaredOffers:
         elif holds is not ahead:
             self.placer.holds = holds
             self._holding.add(request)
+
+    def _is_due_a_hold(self, request: Request) -> bool:
+        """If it is too early for one, this notes when to look again."""
+        state = self._state
+        if self._holdable.rows(request, self.placer.holds) is None and not self._has_quota:
+            return False  # There is nothing more to hold.
+        overdue_ms = request.waiting_since_ms + state.settings.patience_ms
+        if overdue_ms > state.now_ms:
+            self._look_again_at(overdue_ms)
+        return overdue_ms <= state.now_ms
+
+    def _look_again_at(self, time_ms: int) -> None:
+        self._state.next_overdue_ms = min(time_ms, self._state.next_overdue_ms or time_ms)

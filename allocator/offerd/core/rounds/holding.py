@@ -32,7 +32,7 @@ def hold_for(
     quota, needs = state.quota, ask.needs_at_once
     spare = {
         (role, name): limit - quota.held(role, name) - needs[name]
-        for role, name, limit in quota.limits(ask.role)
+        for role, name, limit in quota.roles.limits(ask.role)
         if name in needs
     }
     # Agents would lie idle for nothing while the role is at its limit.
@@ -41,7 +41,7 @@ def hold_for(
     rows = state.agents.in_service if full else None if is_kept else holdable
     if rows is None:
         return holds
-    if not quota.could_ever_have(ask.role, needs):
+    if not quota.could_ever_have(ask.role, needs, gated=True):
         return None
     shortlist = _FURTHER_SHORTLIST if holds.agents else _SHORTLIST
     if not (planned := _plan(Query(state, ask), rows, shortlist, gained)):

@@ -7,12 +7,9 @@ from offerd.core.books.parties import Agent, Seat
 from offerd.core.books.records import Request
 from offerd.core.placement.ask import Ask
 from offerd.core.placement.candidates import Pick
-from offerd.core.placement.placer import Search, try_gang
-from offerd.core.placement.query import Query
 from offerd.core.policy.quota import UNBOUNDED, Allowance
 from offerd.core.resources import Resources
 from offerd.core.rounds.classic import ClassicOffers, meets
-from offerd.core.rounds.dead_ends import FEW_AGENTS
 from offerd.core.rounds.declared import DeclaredOffers
 from offerd.core.state import State
 
@@ -44,8 +41,7 @@ class DeclaredLoans(DeclaredOffers):
         for request in seat.waiting:
             ask = Ask.of(seat, request)
             while request.unplaced > 0 and not self._paused and self._is_for_lending(ask):
-                query, search = self.placer.query(ask)
-                if not (picks := self._pick(query, request, search)):
+                if not (picks := self._pick(ask, request)):
                     self._keep_waiting(ask, request)
                     break
                 self._offer(seat, request, picks)
@@ -54,20 +50,17 @@ class DeclaredLoans(DeclaredOffers):
     def _is_for_lending(self, ask: Ask) -> bool:
         return ask.rules.revocable or self._state.quota.is_at_limit(ask.role, ask.needs_at_once)
 
-    def _pick(self, query: Query, request: Request, search: Search) -> Sequence[Pick]:
-        tasks = query.ask.at_once
-        if tasks in search.failed:
+    def _pick(self, ask: Ask, request: Request) -> Sequence[Pick]:
+        query, search = self.placer.query(ask)
+        if ask.at_once in search.failed:
             return ()
-        was_stuck = (search.key, tasks) in self._state.stuck_loans
-        if not was_stuck or len(self._gained) > FEW_AGENTS or any(map(query.cut, self._gained)):
-            if tasks == 1:
-                if picked := self.placer.pick(query, search):
-                    return (picked,)
-            elif len(picks := try_gang(self._state, query, search)) == tasks:
-                return picks
-        search.failed.add(tasks)
+        kind = search.key, ask.at_once
+        may_fit = kind not in self._state.stuck_loans or self.dead_ends.may_have_gained(query)
+        if may_fit and (picks := self.placer.pick(query, search)):
+            return picks
+        search.failed.add(ask.at_once)
         if query.is_local:
-            self.stuck.add((search.key, tasks))
+            self.stuck.add(kind)
         return ()
 
     def _keep_waiting(self, ask: Ask, request: Request) -> None:
@@ -81,7 +74,7 @@ class DeclaredLoans(DeclaredOffers):
         if overdue_ms <= state.now_ms:
             self.overdue.append(ask)
         else:
-            self.next_overdue_ms = min(overdue_ms, self.next_overdue_ms or overdue_ms)
+            self._look_again_at(overdue_ms)
 
 
 def _awaits_victims(state: State, request: Request) -> bool:

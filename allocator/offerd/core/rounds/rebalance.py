@@ -6,7 +6,7 @@ from itertools import filterfalse, islice
 from offerd.core.books.parties import Agent, Seat
 from offerd.core.books.records import Task
 from offerd.core.gate.load import GATED
-from offerd.core.handlers import tasks
+from offerd.core.handlers import kills
 from offerd.core.lending.victims import worth
 from offerd.core.placement.ask import Ask
 from offerd.core.placement.predicates import eligible
@@ -29,7 +29,7 @@ def rebalance(state: State, ask: Ask) -> bool:
             sorter.allocate(_seat_of(state, task).node, task.resources.quantities)
     victims = [task for place in plan[: len(plan) - len(plan) % ask.at_once] for task in place]
     for task in victims:
-        tasks.evict(state, task, f"{ask.seat.framework.info.name} is far behind, and has waited")
+        kills.evict(state, task, f"{ask.seat.framework.info.name} is far behind, and has waited")
     # It is over once the victims have ended: until then they count in their owners' shares.
     clearing_ms = state.settings.lending.grace_ms + state.settings.tick_ms if victims else 0
     ask.request.rebalanced_ms = state.now_ms + clearing_ms

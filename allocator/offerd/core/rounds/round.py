@@ -3,8 +3,9 @@
 from collections.abc import Iterable
 
 from offerd.core.books.parties import Agent, Offer, Seat
+from offerd.core.books.records import Request
 from offerd.core.books.refusals import count_turn, end_wait
-from offerd.core.handlers import offers
+from offerd.core.handlers import queues
 from offerd.core.rounds.classic import ClassicOffers
 from offerd.core.rounds.declared import DeclaredOffers
 from offerd.core.rounds.loans import ClassicLoans, DeclaredLoans
@@ -36,12 +37,26 @@ def run_round(state: State) -> list[Offer]:
 
 
 def _run_pass(state: State, gained: dict[Agent, None]) -> list[Offer]:
-    open_agents = []
-    for agent in dict.fromkeys(state.held_back) | gained if state.held_back else gained:
+    state.next_overdue_ms = None
+    open_agents = _open_agents(state, gained)
+    made = _offer_firm(state, open_agents, gained) + _offer_loans(state, open_agents, gained)
+    for offer in made:
+        amounts = offer.resources.quantities
+        state.offered.record(offer.seat.framework, offer.agent, amounts, state.now_ms)
+    _count_turns(state, open_agents, made)
+    return made
+
+
+def _open_agents(state: State, gained: dict[Agent, None]) -> list[Agent]:
+    """Those that classic offers may be made of."""
+    agents = dict.fromkeys(state.curtailed) | gained if state.curtailed else gained
+    for agent in agents:
         if agent.filters:
             state.filters.refresh(agent)
-        if agent.is_ready and not agent.drain and agent not in state.cooling:
-            open_agents.append(agent)
+    return [agent for agent in agents if agent.in_service and agent not in state.cooling]
+
+
+def _offer_firm(state: State, open_agents: list[Agent], gained: dict[Agent, None]) -> list[Offer]:
     classic, declared = ClassicOffers(state, open_agents), DeclaredOffers(state, gained)
     if open_agents or state.waiting_seats:
         state.quota.look_afresh()
@@ -50,45 +65,24 @@ def _run_pass(state: State, gained: dict[Agent, None]) -> list[Offer]:
             _take_turns(state.sorter, classic, declared, only_if_owed=True)
         _take_turns(state.sorter, classic, declared, only_if_owed=False)
     state.stuck, state.holds = declared.dead_ends.stuck, declared.placer.holds
-    state.next_overdue_ms = declared.next_overdue_ms
-    state.held_back = [agent for agent in open_agents if agent.free] if classic.held_back else []
-
-    made = [*classic.made, *declared.made]
-    _requeue(state, declared)
-    made += _lend(state, open_agents, gained)
-    awaited = dict.fromkeys(agent for agent in open_agents if agent.turns)
-    for offer in made:
-        agent = offer.agent
-        state.offered.record(offer.seat.framework, agent, offer.resources.quantities, state.now_ms)
-        if agent.turns:
-            if count_turn(agent):
-                state.gained[agent] = None
-            if not offer.request:
-                awaited.pop(agent, None)
-    _stop_waiting_for_nobody(state, awaited)
-    return made
+    state.curtailed = [agent for agent in open_agents if agent.free] if classic.curtailed else []
+    _review_queues(state, declared.served)
+    return classic.made + declared.made
 
 
-def _lend(state: State, open_agents: list[Agent], gained: dict[Agent, None]) -> list[Offer]:
+def _offer_loans(state: State, open_agents: list[Agent], gained: dict[Agent, None]) -> list[Offer]:
     if not state.loan_sorter.active:
         state.stuck_loans = set()
         return []
     state.lender.catch_up()
     classic, declared = ClassicLoans(state, open_agents), DeclaredLoans(state, gained)
     _take_turns(state.loan_sorter, classic, declared, only_if_owed=False)
-    _requeue(state, declared)
     state.stuck_loans = declared.stuck
-    due_ms = filter(None, (state.next_overdue_ms, declared.next_overdue_ms))
-    state.next_overdue_ms = min(due_ms, default=None)
+    _review_queues(state, declared.served)
     for ask in declared.overdue:
         if rebalance(state, ask):
             break  # Shares mislead until those have ended.
-    return [*classic.made, *declared.made]
-
-
-def _requeue(state: State, declared: DeclaredOffers) -> None:
-    for request in declared.served:
-        offers.queue(state, state.frameworks[request.framework_id], request)
+    return classic.made + declared.made
 
 
 def _take_turns(
@@ -102,8 +96,21 @@ def _take_turns(
     sorter.take_turns(serve)
 
 
-def _stop_waiting_for_nobody(state: State, unwanted: Iterable[Agent]) -> None:
-    """No rival wants what is left on these agents, so those who yielded may have it."""
+def _review_queues(state: State, served: Iterable[Request]) -> None:
+    """Only now: the queues and the order must stand still while turns are taken."""
+    for request in served:
+        queues.review(state, state.frameworks[request.framework_id], request)
+
+
+def _count_turns(state: State, open_agents: list[Agent], made: list[Offer]) -> None:
+    """A seat that has yielded an agent waits for its rivals' offers, if any rival wants it."""
+    unwanted = dict.fromkeys(agent for agent in open_agents if agent.turns)
+    for offer in made:
+        if (agent := offer.agent).turns:
+            if count_turn(agent):
+                state.gained[agent] = None
+            if not offer.request:
+                unwanted.pop(agent, None)
     for agent in unwanted:
         for seat in [seat for seat in agent.turns if agent.free or seat.borrows]:
             end_wait(seat, agent)

@@ -1,6 +1,6 @@
 """Works out when each agent, or a role's limit, will have room for a request's tasks."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 
 from offerd.core.books.openings import UNKNOWN_MS, Openings, Place
 from offerd.core.books.parties import Agent
@@ -18,10 +18,9 @@ def survey(
 ) -> dict[Agent, Openings]:
     """An agent keeps the openings that it had `before` until something changes there."""
     openings = {}
-    sought, kind = query.ask.at_once, (query.shape, query.role)
+    sought = query.ask.at_once
     for agent in agents:
-        key = agent.changed_at, len(agent.offers), kind, *agent.withheld.items()
-        known = before.get(agent)
+        key, known = _key(query, agent), before.get(agent)
         if not known or known.key != key or len(known.new) == known.sought < sought:
             pairs = list(_openings(query, agent))
             as_held, as_new = zip(*pairs, strict=True) if pairs else ((), ())
@@ -31,8 +30,11 @@ def survey(
 
 
 def is_current(query: Query, agent: Agent, known: Openings) -> bool:
-    kind = query.shape, query.role
-    return known.key == (agent.changed_at, len(agent.offers), kind, *agent.withheld.items())
+    return known.key == _key(query, agent)
+
+
+def _key(query: Query, agent: Agent) -> Hashable:
+    return agent.revision, len(agent.offers), query.shape, query.role, *agent.withheld.items()
 
 
 def places_in(
@@ -72,7 +74,7 @@ def _ends_ms(task: Task) -> int:
 def _openings(query: Query, agent: Agent) -> Iterator[tuple[Place, Place]]:
     """Play the agent's tasks out by their time limits, and yield each place as it opens."""
     needs, tasks = query.shape.counts, agent.firm_tasks
-    named = Resources({}, query.shape.discrete) if query.shape.discrete else None
+    named = query.shape.named_items
     if named and not agent.info.resources.contains(named):
         return
     room = dict.fromkeys(needs, 0)

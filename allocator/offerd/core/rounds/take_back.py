@@ -11,13 +11,13 @@ from offerd.core.handlers import offers
 from offerd.core.placement.ask import Ask
 from offerd.core.placement.placer import try_placing
 from offerd.core.placement.query import Query
-from offerd.core.state import Failure, State
+from offerd.core.state import DeadEnd, State
 
 _MOST_TASKS = 2048  # For one request at a time. A further pass makes room for more.
 
 
 def take_back(
-    state: State, changed: Collection[Agent], long_stuck: Mapping[Request, Failure]
+    state: State, changed: Collection[Agent], long_stuck: Mapping[Request, DeadEnd]
 ) -> None:
     """Rescind just enough for the first such request in DRF order.
 
@@ -33,10 +33,10 @@ def take_back(
         for request in seat.waiting:
             ask, holds = Ask.of(seat, request), state.holds.of(ahead)
             ahead.add(request)
-            key, failure = Query(state, ask, holds).key, long_stuck.get(request)
+            key, dead_end = Query(state, ask, holds).key, long_stuck.get(request)
             if (kind := (key, ask.at_once, ask.role)) not in tried:
                 tried.add(kind)
-                known = failure and failure.key == key and not request.rules.gang
+                known = dead_end and dead_end.key == key and not request.rules.gang
                 if _make_room(state, ask, holds, request.unplaced, lately if known else ripe):
                     return
 

@@ -7,7 +7,7 @@ from offerd.core.books.parties import Offer
 from offerd.core.books.records import Job, Task
 from offerd.core.effects import Forget, Save
 from offerd.core.events import Accepted, Acknowledged, TaskSpec
-from offerd.core.handlers import launches, tasks
+from offerd.core.handlers import accepts, history, launches
 from offerd.core.runner import demand, services
 from offerd.core.state import State
 from offerd.core.status import Reason, TaskState
@@ -42,14 +42,14 @@ def take_offer(state: State, offer: Offer) -> None:
     indexes = [*earlier, *fresh]
     specs = [TaskSpec(job.task_name(index), job.command) for index in indexes]
     accept = Accepted(offer.request.framework_id, [each.id for each in held], specs)
-    for index, task in zip(indexes, launches.book_tasks(state, accept), strict=True):
+    for index, task in zip(indexes, accepts.book_tasks(state, accept), strict=True):
         task.job_id, task.index, task.principal = job.id, index, job.principal
         task.command = task.rules = None
         if before := earlier.get(index):
             task.earlier = (*before.earlier, before.as_attempt())[-_KEPT_ATTEMPTS:]
             task.failures = before.failures
         state.job_tasks[job.id][index] = task
-        tasks.launch(state, task)
+        launches.launch(state, task)
     demand.declare(state, job)
     state.emit(Save(job))
 
@@ -101,4 +101,4 @@ def count_outcome(state: State, job: Job, task: Task) -> None:
     job.outcomes[outcome] = job.outcomes.get(outcome, 0) + 1
     if outcome is not TaskState.FINISHED:
         job.first_failure = job.first_failure or task.status
-    tasks.acknowledge(state, Acknowledged(task.framework_id, [task.name]))
+    history.acknowledge(state, Acknowledged(task.framework_id, [task.name]))

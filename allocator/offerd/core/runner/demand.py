@@ -1,9 +1,11 @@
 """What a job wants now. `review` follows every change to a job."""
 
+from math import ceil
+
 from offerd.core.books.records import Job, Request
 from offerd.core.durations import format_duration
 from offerd.core.effects import Save
-from offerd.core.handlers import offers
+from offerd.core.handlers import queues
 from offerd.core.runner import roster, services
 from offerd.core.state import State
 from offerd.core.status import Reason, Status, TaskState
@@ -32,7 +34,7 @@ def declare(state: State, job: Job) -> None:
         runner.info.id, job.id, job.role, job.shape, 0, job.serial, job.rules, job.priority
     )
     runner.requests[job.id], request.total = request, request.launched + tasks
-    offers.queue(state, runner, request)
+    queues.review(state, runner, request)
     if not tasks:
         del runner.requests[job.id]
 
@@ -41,7 +43,7 @@ def _startable(state: State, job: Job) -> int:
     if job.after or (job.service and job.service.paused_until_ms > state.now_ms):
         return 0
     tasks = min(job.pending, job.max_running - job.live) if job.max_running else job.pending
-    return tasks - tasks % (job.rules.gang or 1)
+    return tasks - tasks % job.rules.at_once
 
 
 def why_held_back(state: State, job: Job) -> str:
@@ -51,7 +53,7 @@ def why_held_back(state: State, job: Job) -> str:
     if job.after:
         return f"it starts after job {', '.join(job.after[:3])} has succeeded"
     if job.service:
-        left_ms = -(-(job.service.paused_until_ms - state.now_ms) // 1000) * 1000
+        left_ms = ceil((job.service.paused_until_ms - state.now_ms) / 1000) * 1000
         return f"its replicas keep ending, so the next starts in {format_duration(left_ms)}"
     return f"max_running is {job.max_running}, and that many of its tasks run"
 

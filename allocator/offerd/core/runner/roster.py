@@ -7,7 +7,7 @@ from offerd.core.books.parties import Framework
 from offerd.core.books.records import FrameworkInfo, Job
 from offerd.core.effects import Forget
 from offerd.core.events import FrameworkSubscribed, TornDown
-from offerd.core.handlers import frameworks, tasks
+from offerd.core.handlers import frameworks, history
 from offerd.core.state import State
 
 
@@ -76,7 +76,7 @@ def forget_old(state: State) -> None:
 
 def _forget(state: State, job: Job) -> None:
     for task in list(state.job_tasks[job.id].values()):
-        tasks.forget(state, task)
+        history.forget(state, task)
     del state.jobs[job.id], state.past_jobs[job.id], state.job_tasks[job.id], state.requeued[job.id]
     state.job_keys.pop((job.principal, job.key), None)
     state.emit(Forget(job))

@@ -8,7 +8,7 @@ from offerd.core.books.parties import Agent
 from offerd.core.books.records import Task
 from offerd.core.placement.candidates import Pick
 from offerd.core.placement.feasibility import room_when_empty
-from offerd.core.placement.predicates import count_fits, rejections
+from offerd.core.placement.predicates import count_fits, list_rejections, rejections
 from offerd.core.resources import Quantities, describe
 from offerd.core.shrink.advice import Advice
 from offerd.core.shrink.shadow import Shadow
@@ -150,8 +150,8 @@ class Analysis:
     def _why_nowhere(self, task: Task) -> str:
         query = self._shadow.query(task)
         found = rejections(query, count_fits(query))
-        causes = [f"{p.name}: {rows.size}" for p, rows in found if p.name != "drain"]
-        listed = ", ".join(causes) or ("max_per" if query.rules.max_per else "none would be left")
+        causes = list_rejections({p.name: rows.size for p, rows in found if p.name != "drain"})
+        listed = causes or ("max_per" if query.rules.max_per else "none would be left")
         return f"{task.name} ({query.ask.shape}) fits on no other agent ({listed})"
 
     def _keep(self, agent: Agent, objection: Objection) -> None:

@@ -107,7 +107,7 @@ class Shadow:
         return picked
 
     def _pick(self, query: Query, planned: Agent | None) -> Pick | None:
-        if planned and not planned.drain and planned.is_ready and (cut := query.cut(planned)):
+        if planned and planned.in_service and (cut := query.cut(planned)):
             return Pick(planned, cut)
         earlier = self._candidates.get(query.ask)
         if earlier and (picked := earlier.pick(query, _NO_ROWS)):

@@ -64,7 +64,8 @@ def read_rows(
 def require_columns(header: Sequence[str], wanted: Sequence[str]) -> None:
     if missing := [name for name in wanted if name not in header]:
         found = ",".join(header)[:_SHOWN_CHARACTERS]
-        raise Invalid(f"the header lacks {', '.join(missing)}; it reads {found!r}")
+        hint = "; the header must be the first line" if len(missing) == len(wanted) else ""
+        raise Invalid(f"the header lacks {', '.join(missing)}; it reads {found!r}{hint}")
     for name in wanted:
         if header.count(name) > 1:
             raise Invalid(f"the header has {name} twice")
@@ -83,11 +84,12 @@ def figure(row: Row, column: str) -> str:
 def number(row: Row, column: str, most: float = 1e12) -> float:
     text = figure(row, column)
     try:
-        if 0 <= (value := float(text)) <= most:
-            return value
+        value = float(text)
     except ValueError:
-        pass
-    raise Invalid(f"{column} must be a number from 0 to {most:g}, not {text!r}")
+        raise Invalid(f"{column} must be a plain number, such as 1500, not {text!r}") from None
+    if not 0 <= value <= most:
+        raise Invalid(f"{column} must be a number from 0 to {most:,.0f}, not {text!r}")
+    return value
 
 
 def whole_number(row: Row, column: str, most: float = 1e12) -> int:

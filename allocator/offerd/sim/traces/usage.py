@@ -36,7 +36,7 @@ class UsageSet:
 
 def read_usage(directory: Path) -> UsageSet:
     if not directory.is_dir():
-        raise Invalid(f"{directory} is not a directory with tasks.csv and usage.csv.gz")
+        raise Invalid(f"{directory} is not a directory; give the one with tasks.csv and usage.csv")
     tasks_path, usage_path = _find(directory, "tasks.csv"), _find(directory, "usage.csv")
     reader = _Reader(tasks_path.name)
     _read(tasks_path, _TASK_COLUMNS, reader.take_task, MAX_TASKS)

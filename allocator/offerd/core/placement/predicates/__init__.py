@@ -1,6 +1,6 @@
 """Each predicate counts how many tasks fit on every agent, and can say why none does."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import reduce
 
 import numpy as np
@@ -71,3 +71,10 @@ def rejections(query: Query, fits: Fits) -> Iterator[tuple[Predicate, NDArray[np
         if rejected.any():
             yield predicate, np.flatnonzero(rejected)
             remaining = remaining & ~rejected
+
+
+def list_rejections(agents_by_predicate: Mapping[str, int]) -> str:
+    """As in "1 agent rejected by resources, 2 by gate"."""
+    parts = [f"{agents:,} by {name}" for name, agents in agents_by_predicate.items()]
+    noun = "agent" if next(iter(agents_by_predicate.values()), 0) == 1 else "agents"
+    return ", ".join(parts).replace(" by ", f" {noun} rejected by ", 1)

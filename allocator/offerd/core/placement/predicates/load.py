@@ -1,13 +1,13 @@
 """Is the room on the books really there?"""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from offerd.core.books.parties import Agent
 from offerd.core.books.table import Counts
-from offerd.core.gate.gate import headroom_milli
-from offerd.core.gate.load import GATED
+from offerd.core.gate.gate import booked_milli, headroom_milli
+from offerd.core.gate.load import GATED, Estimate
 from offerd.core.placement.predicates.base import Predicate, least, only
 from offerd.core.placement.query import Query
 from offerd.core.resources import describe
@@ -31,20 +31,24 @@ class WithinRisk(Predicate):
         name = next(name for name in GATED if headroom_milli(agent, name) < needs.get(name, 0))
         estimate, budget = gate.estimate(agent, name), gate.budgets[name]
         assert estimate
-        risk = gate.risk(agent, name, estimate, needs.get(name, 0))
+        need = needs.get(name, 0)
         return (
-            f"{name} would pass {budget.threshold:.0%} with risk {risk:.2f}, over the budget of "
-            f"{budget.risk:g} ({estimate.uncovered / estimate.capacity:.0%} of the host is in "
-            "use beyond what tasks asked for)"
+            f"{', '.join(_load_in_parts(agent, name, estimate, need))}: the risk of passing "
+            f"{budget.threshold:.0%} is {gate.risk(agent, name, estimate, need):.2f}, "
+            f"over the budget of {budget.risk:g}"
         )
 
     def advice(self, query: Query, agents: Sequence[Agent]) -> str:
         best = max(agents, key=lambda agent: min(_safe_part(query, agent, name) for name in GATED))
         if min(_safe_part(query, best, name) for name in GATED) <= 0:
-            return "Wait for the load to fall, or stop what else runs on those hosts."
-        short = [name for name in GATED if _safe_part(query, best, name) < 1]
-        safe = " and ".join(describe(name, headroom_milli(best, name)) for name in short)
-        return f"Wait for the load to fall, or ask for at most {safe}."
+            advice = "Wait for the load to fall, or stop what else runs on those hosts."
+        else:
+            short = [name for name in GATED if _safe_part(query, best, name) < 1]
+            safe = " and ".join(describe(name, headroom_milli(best, name)) for name in short)
+            advice = f"Wait for the load to fall, or ask for at most {safe}."
+        if all(agent.info.hostname == "localhost" for agent in agents):  # As `offerd dev` has it.
+            advice += " To ignore the load, start `offerd dev` with `--gate off`."
+        return advice
 
 
 class GpusNotInUse(Predicate):
@@ -64,6 +68,19 @@ class GpusNotInUse(Predicate):
 
     def advice(self, query: Query, agents: Sequence[Agent]) -> str:
         return "Stop the other processes on those GPUs; nvidia-smi lists them."
+
+
+def _load_in_parts(agent: Agent, name: str, estimate: Estimate, need: int) -> Iterator[str]:
+    """What the gate's risk is made of, in parts of the host. Waiting for CPU can pass 100%."""
+    outside = estimate.outside / estimate.capacity
+    yield f"other processes use {min(outside, 1):.0%} of its {name}"
+    for part, words in (
+        (estimate.mu(booked_milli(agent, name)) - outside, "tasks count for"),
+        (estimate.sigma, "the load swings by"),
+        (need * estimate.per_milli / estimate.capacity, "this task would add"),
+    ):
+        if round(part, 2) > 0:
+            yield f"{words} {part:.0%}"
 
 
 def _safe_part(query: Query, agent: Agent, name: str) -> float:

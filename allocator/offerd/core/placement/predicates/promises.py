@@ -4,14 +4,15 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from offerd.core.books.holds import Hold
+from offerd.core.books.holds import Hold, unheld
 from offerd.core.books.parties import Agent
 from offerd.core.books.table import Counts
 from offerd.core.durations import format_duration
+from offerd.core.gate.gate import headroom_milli
 from offerd.core.names import is_within
 from offerd.core.placement.predicates.base import ANY_NUMBER, Predicate, any_number, least
 from offerd.core.placement.query import Query
-from offerd.core.resources import Resources, describe
+from offerd.core.resources import describe, describe_shape
 
 _MOST_NAMED = 3
 
@@ -38,7 +39,7 @@ class WithinQuota(Predicate):
 def _binding_limit(query: Query, name: str) -> tuple[str, int, int] | None:
     """The role whose limit sets the allowance, the limit, and what counts against it."""
     quota = query.state.quota
-    for role, limited, limit in quota.limits(query.role):
+    for role, limited, limit in quota.roles.limits(query.role):
         consumed = quota.held(role, name) + quota.idle_reserved(role, name)
         left = limit - consumed - query.binding.kept_under(role, name)
         if limited == name and max(left, 0) == query.allowance.unreserved[name]:
@@ -59,11 +60,12 @@ def binding_quota(query: Query, name: str) -> str:
             f"{describe(name, consumed)}, and each task needs {need}{kept}"
         )
     claimants = quota.claimants(name)
+    beyond = quota.kept_for_holds(query.binding, query.role)[1].get(name, 0)
     named = ", ".join(claimants[:_MOST_NAMED]) + (", ..." if claimants[_MOST_NAMED:] else "")
     return (
         f"{describe(name, quota.available(name))} free in the cluster, and "
         f"{describe(name, quota.claimed[name])} kept for the guarantee of {named}"
-        f"{_kept_for(query, needing, name, quota.kept_for_holds(query.binding, name)[1])}"
+        f"{_kept_for(query, needing, name, beyond)}"
     )
 
 
@@ -120,14 +122,13 @@ def _in_the_way(query: Query, agent: Agent) -> Hold:
 
 
 def _beside_hold(query: Query, agent: Agent) -> int:
-    unheld = query.unheld(agent)
-    if query.shape.discrete and not unheld.contains(Resources({}, query.shape.discrete)):
+    hold, fits = query.binding.on(agent), ANY_NUMBER
+    if not (free := unheld(agent, query.role, hold)).contains(query.shape.named_items):
         return 0
-    free, fits = unheld.counts, ANY_NUMBER
     for name, need in query.shape.counts.items():
-        room = free.get(name, 0)
+        room = free.counts.get(name, 0)
         if name in agent.withheld:
-            room = min(room, max(query.headroom(agent, name), 0))
+            room = min(room, max(headroom_milli(agent, name, hold), 0))
         fits = min(fits, room // need)
     return fits
 
@@ -135,6 +136,6 @@ def _beside_hold(query: Query, agent: Agent) -> int:
 def _holder(query: Query, hold: Hold) -> str:
     request, framework = hold.request, hold.seat.framework.info
     whose = f"job {request.name}" if framework.runs_jobs else framework.name
-    size = f"{request.rules.gang} x " if request.rules.gang else ""
+    needs = describe_shape(request.shape, request.rules.gang)
     waited = (query.state.now_ms - request.waiting_since_ms) // 1000
-    return f"{whose}, which has waited {waited} s for {size}{request.shape}"
+    return f"{whose}, which has waited {waited} s for {needs}"

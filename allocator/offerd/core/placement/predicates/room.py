@@ -8,7 +8,7 @@ from offerd.core.books.parties import Agent
 from offerd.core.books.table import Columns, Counts
 from offerd.core.placement.predicates.base import Predicate, least, times
 from offerd.core.placement.query import Query
-from offerd.core.resources import MILLI, Quantities, Resources, describe
+from offerd.core.resources import MILLI, Quantities, describe, describe_amount, format_milli
 
 
 class EnoughResources(Predicate):
@@ -23,10 +23,10 @@ class EnoughResources(Predicate):
         table, needs = query.state.agents, _all_but_ports(query)
         if name := _short(table.total, needs, agent):
             has = describe(name, table.total.of(name)[agent.slot].item())
-            return f"too small: has {has}, and the task needs {_bare(name, needs[name])}"
+            return f"too small: has {has}, and the task needs {describe_amount(name, needs[name])}"
         name = _short(table.unused, needs, agent)
         free = describe(name, table.unused[name][agent.slot].item())
-        return f"busy: {free} free, and the task needs {_bare(name, needs[name])}"
+        return f"busy: {free} free, and the task needs {describe_amount(name, needs[name])}"
 
     def advice(self, query: Query, agents: Sequence[Agent]) -> str:
         table, needs = query.state.agents, _all_but_ports(query)
@@ -44,13 +44,13 @@ class PortsFree(Predicate):
         table, counts = query.state.agents, []
         if need := query.shape.scalars.get("ports"):
             counts.append(table.unused.of("ports") // need)
-        if named := Resources({}, query.shape.discrete):
+        if named := query.shape.named_items:
             free = (row and row.free.usable_by(query.role).contains(named) for row in table.rows)
             counts.append(np.array([bool(each) for each in free], np.int64))
         return least(counts)
 
     def why(self, query: Query, agent: Agent) -> str:
-        if taken := Resources({}, query.shape.discrete).without(agent.free):
+        if taken := query.shape.named_items.without(agent.free):
             return f"{taken} is not free"
         free = describe("ports", query.state.agents.unused.of("ports")[agent.slot].item())
         return f"{free} free, and the task needs {query.shape.counts['ports'] // MILLI}"
@@ -119,10 +119,8 @@ class PoolHasEnough(Predicate):
             if (pool := agent.pools.get(name)) is None:
                 return f"no pool of {name} serves it"
             if pool.free < need:
-                return (
-                    f"pool {pool.name} has {_bare(name, pool.free)} of {describe(name, pool.size)} "
-                    f"free, and the task needs {_bare(name, need)}"
-                )
+                free = f"{describe_amount(name, pool.free)} of {describe(name, pool.size)} free"
+                return f"pool {pool.name} has {free}, and the task needs {format_milli(need)}"
         raise AssertionError("only a rejected agent has a reason")
 
     def advice(self, query: Query, agents: Sequence[Agent]) -> str:
@@ -143,7 +141,3 @@ def _all_but_ports(query: Query) -> Quantities:
 def _short(columns: Columns, needs: Quantities, agent: Agent) -> str:
     """The first resource that falls short on `agent`, if any does."""
     return next((name for name in needs if columns.of(name)[agent.slot] < needs[name]), "")
-
-
-def _bare(name: str, milli: int) -> str:
-    return describe(name, milli).rpartition(" ")[0]

@@ -1,0 +1,58 @@
+"""Takes an agent's load report to the gate and the lender."""
+
+from dataclasses import replace
+from typing import TypeVar
+
+from offerd.core.books.parties import Agent
+from offerd.core.books.records import Task
+from offerd.core.events import LoadReported
+from offerd.core.gate.load import GATED, History, Measurement, Summary
+from offerd.core.handlers import offers
+from offerd.core.state import State
+
+_Use = TypeVar("_Use", Summary, History)
+
+
+def report_load(state: State, event: LoadReported) -> None:
+    agent = state.agents.by_id.get(event.agent_id)
+    parts = (*event.summaries.values(), *event.histories.values(), event.contention)
+    if not agent or event.summaries.keys() - GATED or not all(p.well_formed for p in parts if p):
+        return
+    agent.contention, agent.busy_gpus = event.contention, event.busy_gpus
+    has_executors = any(task.executor_launch_id for task in agent.tasks.values())
+    for name, summary in event.summaries.items():
+        history = event.histories.get(name)
+        if has_executors:
+            summary = _shared_out(agent, name, summary)
+            history = history and _shared_out(agent, name, history)
+        if history:
+            state.lender.check_prediction(agent, name, history.latest, state.now_ms)
+        state.gate.record(agent, name, Measurement(summary, state.now_ms, history=history))
+    review_load(state, agent)
+
+
+def review_load(state: State, agent: Agent) -> None:
+    if state.gate.review(agent) or state.loan_sorter.active:
+        state.gained[agent] = None
+    elif state.holds.on(agent):
+        state.demand_changed = True  # It may have become too loaded to be worth holding.
+    state.lender.notice(agent)
+    offers.rescind_unsafe_loans(state, agent, "the risk of overload has risen")
+
+
+def _shared_out(agent: Agent, name: str, use: _Use) -> _Use:
+    """Split each executor's measured use among it and its tasks, as they booked.
+
+    Otherwise the executor would seem far beyond its request, and its tasks not yet measured.
+    """
+    crews: dict[str, list[Task]] = {}
+    for task in agent.tasks.values():
+        host = task.executor_launch_id
+        if host in use.by_task and host in agent.tasks and task.started_ms is not None:
+            crews.setdefault(host, [agent.tasks[host]]).append(task)
+    shares = dict(use.by_task)
+    for host, crew in crews.items():
+        booked = {task.id: task.resources.quantities.get(name, 0) for task in crew}
+        if total := sum(booked.values()):
+            shares |= {key: use.by_task[host] * milli / total for key, milli in booked.items()}
+    return replace(use, by_task=shares)
