@@ -38,7 +38,7 @@ from offerd_agent.load.sampler import Sampler
 from offerd_agent.loans import Loans, send_as_firm
 from offerd_agent.master_link import MasterLink
 from offerd_agent.orders import Orders
-from offerd_agent.retention import Collector, Retention
+from offerd_agent.retention import Retention, Sweeper
 from offerd_agent.shipping.staging import Staging
 from offerd_agent.signals.feed import Feed, parse_command
 from offerd_agent.signals.idle import find_idle_clock
@@ -87,9 +87,9 @@ async def run_agent(config: AgentConfig, connection: ConnectionLike) -> None:
         launches = Launches(orders.start, send, GpuQueue(gpus, send), news.set)
         executors = Executors(orders, launches, launcher.send, news.set)
         keep_bytes = keep_bytes or int(_KEPT_SHARE * shutil.disk_usage(work_dir.root).total)
-        collector = Collector(work_dir, Retention(keep_seconds, keep_bytes), launches.__contains__)
+        sweeper = Sweeper(work_dir, Retention(keep_seconds, keep_bytes), launches.__contains__)
         try:
-            await _attach(launcher, launches, collector)
+            await _attach(launcher, launches, sweeper)
             await gpus.look_for_outsiders(launcher.pid)
             loans = Loans(config, work_dir, host, resources, launches)
             with Meter(host, config, launcher) as meter, closing(loans), closing(signals):
@@ -99,10 +99,10 @@ async def run_agent(config: AgentConfig, connection: ConnectionLike) -> None:
                 link = MasterLink(masters, dialogue, work_dir, sampler, loans, news)
                 stop_tasks = partial(_stop_tasks, launches, link)
                 await _serve(
-                    _follow(launcher, launches, collector),
+                    _follow(launcher, launches, sweeper),
                     launches.gpus.run(launcher, sampler.ask_for_report),
                     Staging(work_dir, masters, launches).run(),
-                    collector.run(),
+                    sweeper.run(),
                     executors.run(),
                     sampler.run(),
                     link.run(),
@@ -124,24 +124,24 @@ def _identity(config: AgentConfig, gpus: GpuPool) -> Register:
     )
 
 
-async def _attach(launcher: LauncherLink, launches: Launches, collector: Collector) -> None:
+async def _attach(launcher: LauncherLink, launches: Launches, sweeper: Sweeper) -> None:
     launches.on_launcher_found(found := await launcher.attach())
     stop_inherited(launches, found)
     for launch_id in launches.ended:
-        collector.note_end(launch_id)
+        sweeper.note_end(launch_id)
 
 
-async def _follow(launcher: LauncherLink, launches: Launches, collector: Collector) -> None:
+async def _follow(launcher: LauncherLink, launches: Launches, sweeper: Sweeper) -> None:
     def on_event(event: Message) -> None:
         launches.on_event(event)
         if event["kind"] == "ended":
-            collector.note_end(event["id"])
+            sweeper.note_end(event["id"])
 
     while True:
         await launcher.listen(on_event)
         log.error("the launcher died; starting another", extra={"tasks": len(launches.live)})
         launches.on_launcher_lost()
-        await _attach(launcher, launches, collector)
+        await _attach(launcher, launches, sweeper)
 
 
 async def _serve(*loops: Loop, last_act: Callable[[], Loop] | None) -> None:

@@ -36,7 +36,7 @@ class Retention:
         return surplus[::-1]
 
 
-class Collector:
+class Sweeper:
     """`du` and `find` follow no link, stay on one filesystem, and take a tree of any depth."""
 
     def __init__(

@@ -10,7 +10,7 @@ import pytest
 from offerd.errors import Invalid
 from offerd_agent.agent import run_agent
 from offerd_agent.config import AgentConfig
-from offerd_agent.retention import MAX_LAUNCHES, Collector, Retention
+from offerd_agent.retention import MAX_LAUNCHES, Retention, Sweeper
 from offerd_agent.workdir import claim
 from tests.agent.scripted import agent_of, python, until
 
@@ -43,24 +43,24 @@ def leave(work_dir, launch_id, age_seconds):
 async def test_oldest_go_first_and_a_live_task_never(work_dir, retention, kept):
     for hours, launch_id in enumerate("abcde"):
         leave(work_dir, launch_id, hours * HOUR)
-    await Collector(work_dir, retention, "e".__eq__).collect()
+    await Sweeper(work_dir, retention, "e".__eq__).collect()
     for part in ("sandboxes", "output"):
         assert {each.name for each in (work_dir.root / part).iterdir()} == set(kept)
 
 
 async def test_a_launch_counts_from_its_end_until_someone_removes_it(work_dir):
     live = {"a"}
-    collector = Collector(work_dir, Retention(99 * HOUR, 5 * MIB), live.__contains__)
+    sweeper = Sweeper(work_dir, Retention(99 * HOUR, 5 * MIB), live.__contains__)
     for hours, launch_id in enumerate("abc", 1):
         leave(work_dir, launch_id, hours * HOUR)
-    await collector.collect()
+    await sweeper.collect()
     for directory in (work_dir.sandbox("b"), work_dir.output("b")):
         shutil.rmtree(directory)
     live.clear()
-    await collector.collect()
+    await sweeper.collect()
     assert Path(work_dir.sandbox("c")).exists()
     leave(work_dir, "d", HOUR)
-    await collector.collect()
+    await sweeper.collect()
     assert {each.name for each in (work_dir.root / "output").iterdir()} == set("ad")
 
 
@@ -76,9 +76,9 @@ async def test_links_are_neither_counted_nor_followed(work_dir, tmp_path):
     Path(work_dir.sandbox("a"), "link").symlink_to(outside)
     Path(work_dir.sandbox("b")).symlink_to(outside)
     (work_dir.root / "sandboxes" / "notes.txt").touch()
-    await Collector(work_dir, Retention(9 * HOUR, 4 * MIB), lambda _: False).collect()
+    await Sweeper(work_dir, Retention(9 * HOUR, 4 * MIB), lambda _: False).collect()
     assert Path(work_dir.sandbox("a")).exists()
-    await Collector(work_dir, Retention(0, MIB), lambda _: False).collect()
+    await Sweeper(work_dir, Retention(0, MIB), lambda _: False).collect()
     assert [each.name for each in (work_dir.root / "sandboxes").iterdir()] == ["notes.txt"]
     assert (outside / "data").exists()
 

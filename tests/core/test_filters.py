@@ -109,13 +109,13 @@ def test_an_accept_may_filter_what_it_leaves(h):
 
 def test_declining_and_reviving_leaves_no_filter_or_timer_behind(h):
     core, held = h.core, h.state.frameworks["f"].offers
-    for pair in range(5000):
+    for pair in range(100_000):
         core.handle(Declined("f", list(held), 3_600_000), 0)
         core.handle(Revived("f"), 0)
         core.settle(0)
-        if pair % 500 == 0:
+        if pair % 10_000 == 0:
             core.validate()
-    assert h.state.offer_outcomes["declined"] == 5000
+    assert h.state.offer_outcomes["declined"] == 100_000
     assert filters(h) == 0
     h.send(Suppressed("f"))
     h.decline("f")

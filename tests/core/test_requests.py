@@ -72,7 +72,7 @@ def test_fractions_do_not_drift():
     h.framework("f")
     core, agent, names = h.core, h.state.agents.by_id["a"], list("0123456789")
     ten = [TaskSpec(name, TRUE, parse_resources("cpus:0.1")) for name in names]
-    for turn in range(1000):
+    for turn in range(10_000):
         core.handle(Accepted("f", list(agent.offers), ten), 0)
         assert not agent.free, "there is room for more than ten"
         for launch_id in random.sample(list(agent.tasks), 10):
@@ -80,7 +80,7 @@ def test_fractions_do_not_drift():
         assert agent.free.scalars == {"cpus": 1000}
         core.handle(Acknowledged("f", names), 0)
         core.settle(0)
-        if turn % 100 == 0:
+        if turn % 1000 == 0:
             core.validate()
     h.job("eleven", "cpus:0.1", count=11)
     h.advance(2)

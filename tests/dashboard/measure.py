@@ -11,6 +11,7 @@ from pathlib import Path
 from random import Random
 from statistics import median
 from tempfile import TemporaryDirectory
+from unittest.mock import AsyncMock
 from urllib.request import ProxyHandler, Request, build_opener
 
 from playwright.sync_api import sync_playwright
@@ -97,7 +98,7 @@ async def main(directory):
     member = Member("", "here:1", (Principal("admin", Kind.OPERATOR, hash_secret(TOKEN)),))
     settings = {"gate": {"stale_after": "1h"}, "scale_down": {"every": 0}, "patience": "1h"}
     with open_sqlite(directory, member) as store, socket.create_server(("127.0.0.1", 0)) as port:
-        office = Office(MasterConfig.model_validate(settings), store, member)
+        office = Office(MasterConfig.model_validate(settings), store, member, AsyncMock())
         running, url = (
             asyncio.create_task(office.run()),
             f"http://127.0.0.1:{port.getsockname()[1]}",

@@ -50,7 +50,7 @@ class Host:
         self.launcher.die(disk_forgets=self._world.random.random() < 0.5)
 
 
-class _Collector:
+class _Sweeper:
     def __init__(self, *_):
         self.note_end = lambda launch_id: None
 
@@ -101,7 +101,7 @@ def replacements(world):
         (WorkDir, "keep_cluster_id", lambda _, new: setattr(here(), "cluster_id", new)),
         (agent, "boot_id", lambda: str(here().booted_at)),
         (agent, "TaskUsers", lambda _: SimpleNamespace(switches=False, choose=lambda _: None)),
-        (agent, "Collector", _Collector),
+        (agent, "Sweeper", _Sweeper),
         (agent, "Masters", lambda source: Masters(source, world.loop.time)),
         (time, "clock_gettime_ns", lambda _: here().uptime_ms() * 10**6),
         (agent, "find_host", lambda: SimpleNamespace(capacity=None)),

@@ -31,8 +31,14 @@ def _command(path: str, command: Any) -> Iterator[str]:
 
 def _parameters(command: Any) -> str:
     shown = (each for each in command.params if not each.hidden)
-    rows = ((code(_spelling(each)), _default(each), prose(each.help or "")) for each in shown)
-    return table(("Argument or flag", "Default", "Meaning"), rows)
+    return table(("Argument or flag", "Default", "Meaning"), map(_row, shown))
+
+
+def _row(parameter: Any) -> tuple[str, str, str]:
+    """A default that is not a plain value ends the help text."""
+    meaning, _, told = (parameter.help or "").partition(" Default: ")
+    default = _default(parameter) or prose(told.removesuffix("."))
+    return code(_spelling(parameter)), default, prose(meaning)
 
 
 def _spelling(parameter: Any) -> str:
@@ -47,7 +53,6 @@ def _spelling(parameter: Any) -> str:
 
 
 def _default(parameter: Any) -> str:
-    """Where there is none to show, the help says what happens."""
     if parameter.required:
         return "required"
     if isinstance(parameter.show_default, str):

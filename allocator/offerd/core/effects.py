@@ -77,7 +77,7 @@ class Launch:
 class Kill:
     agent_id: str
     launch_id: str
-    most_grace_ms: int | None = None  # Shortens the task's own grace period.
+    max_grace_ms: int | None = None  # Shortens the task's own grace period.
 
 
 @dataclass(frozen=True, slots=True)

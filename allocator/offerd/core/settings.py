@@ -20,12 +20,11 @@ from offerd.core.fields import (
     Size,
     Weight,
 )
-from offerd.core.resources import MILLI, Entry, Resources, parse_resources
+from offerd.core.resources import HOST_RESOURCES, MILLI, Entry, Resources, parse_resources
 from offerd.core.rules import ScorerName
 from offerd.errors import Invalid
 
 GateMode = Literal["on", "strict", "off"]
-HOST_RESOURCES = ("cpus", "mem", "disk", "gpus", "ports")
 
 
 def _resource_name(name: str) -> str:

@@ -1,5 +1,7 @@
 """Turns the core's effects into messages."""
 
+import logging
+
 from offerd import wire
 from offerd.core import effects
 from offerd.core.books.parties import Offer
@@ -8,6 +10,8 @@ from offerd.core.state import State
 from offerd.master.access.registry import Registry
 from offerd.master.streams import Peers
 from offerd.v1 import agent_pb2, framework_pb2, task_pb2
+
+log = logging.getLogger(__name__)
 
 
 class Delivery:
@@ -44,6 +48,10 @@ class Delivery:
             case effects.Rescind(framework_id, offer_id, reason):
                 rescind = framework_pb2.Rescind(offer_id=offer_id, reason=reason)
                 self._frameworks.draft(framework_id).events.add(rescind=rescind)
+            case effects.RoleChangeDropped(change, cause):
+                settings = change.role.model_dump_json(exclude_defaults=True)
+                details = {"role": change.id, "change": settings, "cause": cause}
+                log.warning("dropped a change made with `offerd roles set`", extra=details)
             case effects.Dismiss(framework_id) if framework_id in self._frameworks.streams:
                 self._frameworks.draft(framework_id)
                 self._frameworks.streams[framework_id].finish()

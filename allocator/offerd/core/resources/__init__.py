@@ -14,6 +14,7 @@ from offerd.core.resources.text import (
 )
 from offerd.core.resources.vector import (
     EMPTY,
+    HOST_RESOURCES,
     Entry,
     Overdraft,
     Quantities,
@@ -24,6 +25,7 @@ from offerd.core.resources.vector import (
 
 __all__ = [
     "EMPTY",
+    "HOST_RESOURCES",
     "MILLI",
     "Entry",
     "Overdraft",

@@ -15,7 +15,7 @@ from offerd.errors import Invalid, suggest
 Value = int | Ranges | frozenset[str]
 Quantities = Mapping[str, int]  # Thousandths by resource name, whatever the reservation.
 
-_WELL_KNOWN = ("cpus", "mem", "disk", "ports", "gpus")
+HOST_RESOURCES = ("cpus", "mem", "disk", "ports", "gpus")
 # Any name can be a resource, but these are all but certainly slips.
 _SLIPS = {"cpu": "cpus", "cores": "cpus", "memory": "mem", "ram": "mem", "gpu": "gpus"}
 _NOTHING: dict[str, Any] = {}  # Shared, and never changed.
@@ -202,7 +202,7 @@ EMPTY = Resources({})
 
 def suggest_resource(name: str, known: Iterable[str]) -> str:
     """As `suggest`. Whoever names gpus means them, though the cluster has only cpus."""
-    return "" if name in _WELL_KNOWN else suggest(name, known)
+    return "" if name in HOST_RESOURCES else suggest(name, known)
 
 
 def _checked(entry: Entry) -> Entry:
@@ -210,7 +210,7 @@ def _checked(entry: Entry) -> Entry:
     if not _NAME.fullmatch(check_name("resource name", name)):
         raise Invalid(f"{name!r} is not a valid resource name: use letters, digits and '_./-'")
     meant = _SLIPS.get(name.lower(), name.lower())
-    if meant != name and meant in _WELL_KNOWN:
+    if meant != name and meant in HOST_RESOURCES:
         raise Invalid(f"unknown resource {name!r}; did you mean {meant!r}?")
     check_role(role)
     if name in ("cpus", "mem", "disk", "gpus") and not isinstance(value, int):

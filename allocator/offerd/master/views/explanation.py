@@ -30,7 +30,7 @@ _AWAITS_GPU = (
     "be using one, or tasks with fractions may have left none with enough room"
 )
 _MOST_PLACED = 2048
-_NOT_WAITING = "nothing is waiting; of one more such task, "
+_NOT_WAITING = "nothing is waiting; if one more task came, "
 
 
 def explain_subject(state: State, subject: Subject) -> operator_pb2.ExplainResponse:
@@ -62,7 +62,7 @@ def explain_subject(state: State, subject: Subject) -> operator_pb2.ExplainRespo
 def _job_preface(state: State, job: Job, if_pending: str) -> str:
     deferred = (task for agent in state.agents for task in agent.deferred if task.job_id == job.id)
     if task := next(deferred, None):
-        rest = f"of the rest, {if_pending}" if job.pending else "of one more such task, "
+        rest = f"of the rest, {if_pending}" if job.pending else "if one more task came, "
         return f"{id_of(task)} {AWAITS_LOANS} {task.agent_name}; {rest}"
     return if_pending if job.pending else _NOT_WAITING
 

@@ -6,8 +6,15 @@ from typing import Any
 
 from offerd.core.durations import format_duration
 from offerd.core.names import check_role, lineage
-from offerd.core.resources import MILLI, Quantities, describe, format_amounts, to_milli
-from offerd.core.settings import HOST_RESOURCES, ChildDefaults, RoleSettings
+from offerd.core.resources import (
+    MILLI,
+    Quantities,
+    describe,
+    format_amounts,
+    suggest_resource,
+    to_milli,
+)
+from offerd.core.settings import ChildDefaults, RoleSettings
 from offerd.core.sorter import OWN_CLIENTS
 from offerd.core.state import State
 from offerd.errors import Invalid, suggest
@@ -144,7 +151,7 @@ def warnings(state: State, role: RoleSettings) -> list[str]:
     for name in sorted({*role.guarantee, *role.limit, *role.children.limit}):
         promised = state.quota.roles.promised[""].get(name, 0)
         if not has[name]:
-            hint = "" if name in HOST_RESOURCES else suggest(name, +has)
+            hint = suggest_resource(name, +has)
             found.append(f"no agent or pool has any {name}{hint}")
         elif name in role.guarantee and promised > has[name]:
             found.append(

@@ -181,8 +181,8 @@ def list_jobs(state: State) -> list[Job]:
 
 def describe_job(state: State, job: Job) -> operator_pb2.Job:
     if job.ended_ms is None:
-        wants_nothing = job.service is not None and not job.service.replicas
-        job_state = "running" if job.live or wants_nothing else "pending"
+        under_way = (job.live or not job.service.replicas) if job.service else job.launched
+        job_state = "running" if under_way else "pending"
     else:
         job_state = "killed" if job.killed else "finished" if job.succeeded else "failed"
     service = None
