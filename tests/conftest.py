@@ -1,3 +1,4 @@
+import os
 import signal
 
 import pytest
@@ -9,6 +10,8 @@ settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck
 )
 settings.load_profile("seeded")
+
+os.environ.pop("COLUMNS", None)  # xdist sets it, and the commands would cut their tables to it.
 
 # A shell ignores SIGINT in what it starts in the background, and our children would inherit that.
 if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:

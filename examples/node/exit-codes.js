@@ -7,6 +7,7 @@
 
 import { readFileSync } from "node:fs";
 import { join } from "node:path";
+import { checkServerIdentity } from "node:tls";
 import { promisify } from "node:util";
 import grpc from "@grpc/grpc-js";
 import { loadSync } from "@grpc/proto-loader";
@@ -29,13 +30,16 @@ const { FrameworkService, OperatorService } = grpc.loadPackageDefinition(
 /** Open a stream to the leader, which is the one master that answers GetCluster. */
 async function subscribe({ masters, token, tls, ca }) {
   const { createSsl, createInsecure } = grpc.credentials;
-  const credentials = tls ? createSsl(ca ? Buffer.from(ca) : null) : createInsecure();
-  const options = { "grpc.max_receive_message_length": 16 * 2 ** 20 };
+  // Node refuses an IP address as a TLS server name, so send a stand-in and check the real host.
+  const options = { "grpc.ssl_target_name_override": "offerd", "grpc.max_receive_message_length": 16 * 2 ** 20 };
   const headers = new grpc.Metadata();
   headers.set("authorization", `Bearer ${token}`);
 
   const causes = [];
   for (const address of masters) {
+    const host = address.replace(/^\[|\]?:\d+$/g, "");
+    const verify = { checkServerIdentity: (_, certificate) => checkServerIdentity(host, certificate) };
+    const credentials = tls ? createSsl(ca ? Buffer.from(ca) : null, null, null, verify) : createInsecure();
     const operator = new OperatorService(address, credentials, options);
     try {
       await promisify(operator.GetCluster).call(operator, {}, headers, { deadline: Date.now() + 5000 });

@@ -1,11 +1,14 @@
 """Unmodified Mesos clients against a real master and agent."""
 
 import subprocess
+from pathlib import Path
 
 import pytest
 
 from tests.live import shared, wait_until
 from tests.mesos.secluded import CLIENTS, MESOS, SETTINGS, secluded, task_processes
+
+DRIVE = Path(__file__).with_name("drive.py")
 
 
 @pytest.fixture(scope="module")
@@ -21,7 +24,8 @@ def running(tmp_path_factory):
 )
 def test_it_passes_and_leaves_nothing_running(running, driver):
     (cluster, enter), (name, *flags) = running, driver.split()
-    command = [*enter, CLIENTS / "python", shared(f"mesos/drive_{name}.py"), MESOS, *flags]
+    python = [CLIENTS / "python", *([DRIVE] if name == "pymesos_executor" else [])]
+    command = [*enter, *python, shared(f"mesos/drive_{name}.py"), MESOS, *flags]
     result = subprocess.run(command, capture_output=True, text=True, env=cluster.env)
     assert result.returncode == 0, result.stdout + result.stderr
     wait_until(lambda: not task_processes(cluster), "the end of its processes")

@@ -83,9 +83,8 @@ def test_the_others_say_how_they_are_used(secured, name):
     assert (result.returncode, result.stderr[:6]) == (2, "usage:")
 
 
-def test_node(node, secured, tmp_path):
-    by_name = secured.connection.masters[0].replace("127.0.0.1", "localhost")  # Or Node warns.
-    replace(secured.connection, masters=(by_name,)).write(file := tmp_path / "connection.toml")
+def test_node(node, secured):
+    file = secured.connection_file
     result = run(*node, file, "true", "exit 3")
     assert (result.returncode, result.stderr) == (1, "")
     outcomes = re.findall(r"^(.+): (\d+) on a[12]$", result.stdout, re.MULTILINE)
@@ -100,3 +99,11 @@ def test_node_trusts_only_the_files_authority(node, secured, tmp_path):
     result = run(*node, file, "true")
     assert (result.returncode, result.stdout) == (1, "")
     assert "certificate" in result.stderr
+
+
+def test_node_checks_the_name_in_the_certificate(node, secured, tmp_path):
+    alias = secured.connection.masters[0].replace("127.0.0.1", "127.1")  # The same address.
+    replace(secured.connection, masters=(alias,)).write(file := tmp_path / "connection.toml")
+    result = run(*node, file, "true")
+    assert (result.returncode, result.stdout) == (1, "")
+    assert "altnames" in result.stderr
