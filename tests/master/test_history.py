@@ -1,6 +1,9 @@
 """etcd keeps every old value until it is told otherwise."""
 
 import asyncio
+from unittest.mock import Mock
+
+import pytest
 
 from offerd.master.config import EtcdSettings
 from offerd.master.stores.etcd import open_etcd, store
@@ -16,3 +19,17 @@ async def test_churn_of_twice_the_quota_within_one_period_does_not_fill_etcd(etc
             await leader.commit({"job": (record := bytes([number]) * 215_000)})
             await asyncio.sleep(0.01)  # etcd frees pages only as it commits its own batches.
         assert await leader.load() == {"job": record}
+
+
+@pytest.mark.parametrize("steps", range(4))
+async def test_a_stop_is_heard_just_as_much_has_been_written(steps):
+    standby = store.EtcdStore(Mock(prefix=b"/"), 3000, MEMBER)
+    compacting = asyncio.create_task(standby.keep_compacting(3600))
+    for _ in range(2):
+        await asyncio.sleep(0)
+    standby._has_written_much.set()
+    for _ in range(steps):
+        await asyncio.sleep(0)
+    compacting.cancel()
+    await asyncio.wait([compacting], timeout=5)
+    assert compacting.cancelled()

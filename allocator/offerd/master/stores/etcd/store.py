@@ -76,7 +76,8 @@ class EtcdStore:
         earlier = 0
         while period_seconds:
             with suppress(TimeoutError):
-                await asyncio.wait_for(self._has_written_much.wait(), period_seconds)
+                async with asyncio.timeout(period_seconds):  # `wait_for` may swallow a cancel.
+                    await self._has_written_much.wait()
             self._has_written_much.clear()
             self._written_bytes = 0
             try:
