@@ -9,7 +9,8 @@ from offerd.errors import Invalid
 
 _QUOTED_CHARACTERS = 100
 _BAD_VALUE = ("Invalid value", "Expected newline", "Unclosed")
-_SECRET_KEY = re.compile(r"(?i)token|password|secret")
+_SECRET_SIGN = re.compile(r"(?i)token|passw|secret|credential|_key|://[^\s/]*@")
+_KEY_AND_VALUE = re.compile(r"""(\W*[\w.-]*["']?\s*[=:]?)(.*)""")
 
 
 def read_text(path: Path) -> str:
@@ -41,7 +42,6 @@ def _with_its_line(fault: str, text: str) -> str:
 
 def _without_secrets(line: str) -> str:
     """The message may end up in a log."""
-    key, equals, value = line.partition("=")
-    if _SECRET_KEY.search(line):
-        value = re.sub(r"[!#-&(-~]+", "...", value)  # Quotes and odd characters stay.
-    return re.sub(r"[\w-]{32,}", "...", key + equals + value)  # A token, wherever it stands.
+    if _SECRET_SIGN.search(line) and (parts := _KEY_AND_VALUE.match(line)):
+        line = parts[1] + re.sub(r"[!#-&(-~]+", "...", parts[2])  # Quotes and odd characters stay.
+    return re.sub(r"[\w-]{32,}", "...", line)  # A token, wherever it stands.

@@ -20,6 +20,10 @@ TOKEN = "aB3_" * 11
         ("count = 2\ncount = 3\n", "'count = 3'"),
         ("password = \u201chunter2\u201d\n", rf"'password = \u201c...\u201d'{HINT}"),
         (f"{TOKEN}\n", "'...'"),
+        ("password: hunter2\n", "'password: ...'"),
+        ("export DB_PASSWD hunter2\n", "'export ... ...'"),
+        ("API_KEY = hunter2\n", f"'API_KEY = ...'{HINT}"),
+        ("url = pg://ada:hunter2@db\n", f"'url = ...'{HINT}"),
     ],
 )
 def test_a_syntax_error_quotes_its_line(tmp_path, text, ending):
