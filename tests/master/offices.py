@@ -14,8 +14,8 @@ TOKEN = "token"
 MEMBER = Member("", "here:1", (Principal("admin", Kind.OPERATOR, hash_secret(TOKEN)),))
 
 
-def office_on(store, directory):
-    config = MasterConfig()
+def office_on(store, directory, **settings):
+    config = MasterConfig.model_validate(settings)
     return Office(config, store, MEMBER, Pin(directory, config.etcd).check)
 
 

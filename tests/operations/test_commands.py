@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+from dataclasses import replace
 from datetime import UTC, datetime, timedelta
 
 import pytest
@@ -10,7 +11,7 @@ from offerd import Client, DrainNotice, Framework
 from offerd.cli.scale_down import print_advice
 from offerd.views import ScaleDownAdvice, Verdict
 from tests.cli.shell import Site, refusal
-from tests.live import wait_until
+from tests.live import free_ports, wait_until
 from tests.sdk.support import FOREVER, SMALL, next_event
 
 
@@ -75,6 +76,13 @@ def test_an_import_asks_for_the_old_tokens_only_where_they_are_missing(running_c
     running_cluster.connection.write(new / "connection.toml")
     [told] = cli("state", "import", backup, "--data-dir", new, "--overwrite").stderr.splitlines()
     assert told.startswith("offerd: imported 2 agents")
+
+
+def test_a_new_token_from_an_absent_master_blames_no_file(running_cluster, tmp_path):
+    absent = replace(running_cluster.connection, masters=(f"127.0.0.1:{free_ports(1)[0]}",))
+    absent.write(file := tmp_path / "ada.toml")
+    flags = "--new-token", "--out", file, "--connection", file
+    assert "cannot reach" in refusal(running_cluster.cli("users", "set", "ada", *flags))
 
 
 def test_a_framework_hears_of_a_drain_and_of_its_end(running_cluster, client):

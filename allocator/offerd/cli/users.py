@@ -16,7 +16,7 @@ from offerd.cli.options import ConnectionFlag, JsonFlag, with_group_flags
 from offerd.cli.table import Row, print_table
 from offerd.cli.text import agent_command, plain, plural, print_json, printable, say
 from offerd.core.names import is_within
-from offerd.errors import Conflict, Invalid, OfferdError
+from offerd.errors import Conflict, Invalid, Unauthenticated
 
 if TYPE_CHECKING:
     from offerd.client.blocking import Client
@@ -182,7 +182,7 @@ def _holds_token_of(client: Client, name: str, file: Path) -> bool:
             return False  # Another cluster's token is none of this one's business.
         with Client(replace(client.connection, token=kept.token)) as holder:
             return holder.cluster().principal == name
-    except OfferdError:
+    except (Invalid, Unauthenticated):
         return False
 
 

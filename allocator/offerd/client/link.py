@@ -176,7 +176,7 @@ def _translate(error: grpc.RpcError, address: str) -> OfferdError:
     if error.code() == grpc.StatusCode.ABORTED:
         return Conflict("another process has resumed this framework")
     translated = rpc.translate(error, address)
-    if type(translated) is OfferdError:  # Such as a write that met a closing stream.
+    if type(translated) is OfferdError:  # A status of gRPC's own, such as INTERNAL.
         return Unreachable(f"the stream to the master at {address} broke: {translated}")
     return translated
 

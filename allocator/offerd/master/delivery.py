@@ -9,6 +9,7 @@ from offerd.core.command import Command
 from offerd.core.state import State
 from offerd.master.access.registry import Registry
 from offerd.master.streams import Peers
+from offerd.master.views.roles import summarize
 from offerd.v1 import agent_pb2, framework_pb2, task_pb2
 
 log = logging.getLogger(__name__)
@@ -49,8 +50,7 @@ class Delivery:
                 rescind = framework_pb2.Rescind(offer_id=offer_id, reason=reason)
                 self._frameworks.draft(framework_id).events.add(rescind=rescind)
             case effects.RoleChangeDropped(change, cause):
-                settings = change.role.model_dump_json(exclude_defaults=True)
-                details = {"role": change.id, "change": settings, "cause": cause}
+                details = {"role": change.id, "change": summarize(change.role), "cause": cause}
                 log.warning("dropped a change made with `offerd roles set`", extra=details)
             case effects.Dismiss(framework_id) if framework_id in self._frameworks.streams:
                 self._frameworks.draft(framework_id)

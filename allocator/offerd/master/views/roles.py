@@ -129,7 +129,7 @@ def _as_text(given: Mapping[str, float]) -> str:
 
 
 def summarize(role: RoleSettings) -> str:
-    """All that is set, for the audit log, as in "weight 2, children.time_limit 2d"."""
+    """All that is set, for the logs, as in "weight 2, children.time_limit 2d"."""
     own = role.model_dump(exclude_defaults=True, exclude={"name"})
     inherited = {f"children.{key}": value for key, value in own.pop("children", {}).items()}
     return ", ".join(f"{key} {_spell(key, value)}" for key, value in (own | inherited).items())

@@ -181,7 +181,8 @@ def list_jobs(state: State) -> list[Job]:
 
 def describe_job(state: State, job: Job) -> operator_pb2.Job:
     if job.ended_ms is None:
-        under_way = (job.live or not job.service.replicas) if job.service else job.launched
+        has_begun = job.launched > job.requeued  # Some task runs, or has ended for good.
+        under_way = (job.live or not job.service.replicas) if job.service else has_begun
         job_state = "running" if under_way else "pending"
     else:
         job_state = "killed" if job.killed else "finished" if job.succeeded else "failed"
