@@ -15,7 +15,7 @@ NAMES = {value: name for name, value in EXPORTS.items() if isinstance(value, typ
 # The core computes with this class, and its other members are the core's own.
 OF_RESOURCES = ("amounts", "contains")
 # Only offerd makes these.
-NO_CONSTRUCTOR = ("Gang", "Resources", "Task")
+NO_CONSTRUCTOR = ("Resources", "Task")
 PROTOCOLS = ("__aenter__", "__anext__", "__await__", "__enter__")
 
 
@@ -54,6 +54,8 @@ def members(name, cls):
         yield f" is a kind of {', '.join(map(spell, cls.__bases__))}"
     elif issubclass(cls, Enum):
         yield from (f".{each.name} = {each.value!r}" for each in cls)
+    elif issubclass(cls, tuple):
+        yield f" is a kind of {spell(cls.__orig_bases__[0])}"
     elif is_dataclass(cls):
         hints = get_type_hints(cls)
         for place, each in enumerate(fields(cls)):
@@ -64,8 +66,10 @@ def members(name, cls):
         yield signature(cls.__init__)
     if cls is offerd.Task:
         yield from (f".{key}" for key in sorted(vars(cls("", None, None))) if key[0] != "_")
-    for key in OF_RESOURCES if cls is offerd.Resources else dir(cls):
+    for key in OF_RESOURCES if cls is offerd.Resources else sorted({*dir(cls), *vars(cls)}):
         value = inspect.getattr_static(cls, key)
+        if issubclass(cls, Exception) and key[0] != "_" and isinstance(value, str):
+            yield f".{key}: str"
         function = getattr(value, "fget", None) or getattr(value, "__func__", value)
         is_ours = inspect.isfunction(function) and function.__module__.startswith("offerd")
         if not is_ours or (key[0] == "_" and key not in PROTOCOLS):

@@ -5,18 +5,38 @@ A released format's file never changes. A new format gets a file of its own.
 
 import sys
 
-from offerd.core import effects, events
+from offerd.core import events
+from offerd.core.books.records import Service
 from offerd.core.command import Command
-from offerd.core.status import TaskState
+from offerd.core.constraints import OfferConstraints, parse_constraints
+from offerd.core.resources import parse_resources
+from offerd.core.rules import Profile
+from offerd.core.status import Status, TaskState, Usage
 from offerd.master.access.records import AuditEntry, Kind, Principal, hash_secret
 from offerd.master.accounts import Account
 from offerd.master.bundles import Piece
 from offerd.master.stores import backup, codec
-from tests.core.harness import Harness, rules
+from tests.core.harness import DurableHarness, rules
+
+
+def use_the_other_options(core):
+    """Or a change to what only they store would go unnoticed."""
+    near, far = parse_constraints(["rack=r1"]), parse_constraints(["rack!=r1", "ram>=64", "ssd"])
+    constraints = {"lab": OfferConstraints((far,), prefer=near, avoid=far)}
+    least = parse_resources("cpus:1;mem:64")
+    core.framework("classic", "lab", minimum_offer=least, offer_constraints=constraints)
+    placing = {"max_per": (("host", 2),), "spread": ("rack",), "profile": Profile(0.5, 2, 1)}
+    wishes = rules(prefer=["rack=r1"], avoid=["ssd"], scorer="pack", **placing)
+    core.job("web", "cpus:0.1;ports:1", service=Service(1), rules=wishes, key="web-1")
+    core.job("flaky", "cpus:0.1", retries=1, outputs=("*.txt",))
+    [task], failure = core.running("flaky"), Status(TaskState.FAILED, 3, "exited", "exit code 3")
+    core.send(events.LaunchUpdated(task.agent_id, task.id, failure, Usage(1.5, 96, 0.5, 32)))
+    core.job("later", "cpus:0.1", after=("flaky",))
+    core.send(events.JobKilled("later"))
 
 
 def live_a_little():
-    core = Harness()
+    core = DurableHarness()
     core.role("lab", weight=2, guarantee="cpus:1")
     core.agent("a1", "cpus:8;mem:8192;ports:[31000-31009]", rack="r1")
     core.agent("a2", "cpus:1;mem:1024")
@@ -29,12 +49,11 @@ def live_a_little():
     core.job("array", "cpus:2;mem:64", 6, role="lab", command=command, rules=picky)
     core.finish(core.running("array")[0])
     core.finish(core.running("array")[0], state=TaskState.FAILED)
-    for effect in core.effects:
-        if isinstance(effect, effects.Save):
-            yield effect.record
-    yield codec.Header(epoch=3)
+    use_the_other_options(core)
+    yield from core.store.records()
+    yield codec.Header(epoch=3, cluster_id="0123456789abcdef")
     yield Principal("ada", Kind.USER, hash_secret("ada's token"), ("lab",), "ada")
-    yield AuditEntry(1, 1000, "admin", "127.0.0.1", "add user", "ada", "")
+    yield AuditEntry(1, 1000, "admin", "127.0.0.1", "add_principal", "ada", "")
     yield Account(0, "lab", "ada", booked={"cpus": 1.5}, used={"cpus": 0.25}, tasks=2)
     yield Piece("0" * 64, "ada", offset=0, data=b"\x00\xff", size=2, sent_ms=1000)
 

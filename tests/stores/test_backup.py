@@ -2,8 +2,9 @@
 
 import json
 import time
+from dataclasses import fields, is_dataclass
 from pathlib import Path
-from typing import get_args
+from typing import get_args, get_type_hints
 
 import pytest
 
@@ -34,9 +35,22 @@ def holds(new, old):
     return new == old
 
 
-def test_the_fixture_has_every_kind_of_record():
+def stored_classes(hint):
+    """Every dataclass that a value of this type may hold, at any depth."""
+    parts = get_type_hints(hint).values() if is_dataclass(hint) else get_args(hint)
+    return set(filter(is_dataclass, [hint])).union(*map(stored_classes, parts))
+
+
+def classes_in(value):
+    if is_dataclass(value):
+        return {type(value)} | classes_in([getattr(value, each.name) for each in fields(value)])
+    parts = list(value.values()) if isinstance(value, dict) else value
+    return set().union(*map(classes_in, parts)) if isinstance(parts, list | tuple) else set()
+
+
+def test_the_fixture_has_every_kind_of_record_and_of_what_they_hold():
     records = [codec.decode(key, json.dumps(each).encode()) for key, each in RECORDS.items()]
-    assert set(map(type, records)) == set(get_args(codec.Stored))
+    assert stored_classes(codec.Stored) - classes_in(records) == set()
 
 
 async def test_format_1_opens_whole_with_a_later_epoch(place, tmp_path):
@@ -50,7 +64,7 @@ async def test_format_1_opens_whole_with_a_later_epoch(place, tmp_path):
     assert copy.stat().st_mode & 0o777 == 0o600
 
 
-async def test_only_replace_discards_a_cluster(place, tmp_path):
+async def test_only_overwrite_discards_a_cluster(place, tmp_path):
     empty = tmp_path / "empty.json"
     empty.write_text('{"offerd_state_format": 1, "records": {"cluster/header": {}}}', "utf-16")
     with pytest.raises(NotFound, match="holds no cluster"):
