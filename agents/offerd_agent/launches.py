@@ -101,7 +101,7 @@ class Launches:
             self.report(launch_id, start_failed(str(error)))
             return
         self.live[launch_id] = _STAGING
-        self.requests[launch_id] = order["request"]
+        self.requests[launch_id] = Request.of(order)
         if order["shipped"]:
             self.unpacking[launch_id] = order
             self.on_bundle(launch)

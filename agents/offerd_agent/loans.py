@@ -116,7 +116,7 @@ class Loans:
 def send_as_firm(send: Callable[[Message], None], order: Message) -> None:
     """Keep from the launcher that a task is revocable. The agent still knows, until it restarts."""
     if request := order.get("request"):
-        order = order | {"request": request._replace(revocable=False)}
+        order = order | {"request": request | {"revocable": False}}
     send(order)
 
 

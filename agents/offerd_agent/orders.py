@@ -50,7 +50,7 @@ class Orders:
             "env": {**self._login(account), **command.env, **own},
             "cwd": command.cwd or sandbox,
             "user": account and account._asdict(),
-            "request": _request(milli, launch.revocable),
+            "request": _request(milli, launch.revocable)._asdict(),
             "gpu_milli": milli.get("gpus", 0),
             "sandbox": sandbox,
             "shipped": bool(launch.bundle),

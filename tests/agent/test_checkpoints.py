@@ -1,5 +1,6 @@
 """What the work directory remembers: across versions, kills at any moment, and a full disk."""
 
+import json
 import os
 import resource
 import shutil
@@ -17,18 +18,23 @@ from offerd_agent.agent import run_agent
 from offerd_agent.config import AgentConfig
 from offerd_agent.launcher.journal import Journal
 from offerd_agent.launcher.processes import boot_id
+from offerd_agent.launcher.request import Request
+from offerd_agent.load.archive import Archive
 from offerd_agent.workdir import claim
 from tests.agent.scripted import agent_of, is_alive, launcher_of, until
+
+FIXTURE = Path(__file__).with_name("work_dir_v1")
 
 
 async def test_work_directory_of_version_1_opens_after_a_reboot(master, tmp_path, caplog):
     """Never change the fixture: hosts that are upgraded have such files."""
-    shutil.copytree(Path(__file__).with_name("work_dir_v1"), tmp_path / "work")
+    shutil.copytree(FIXTURE, tmp_path / "work")
     with claim(tmp_path / "work", for_other_users=False) as work_dir:
         assert work_dir.read_cluster_id() == "7c1e9a40d2b85f36"
     async with agent_of(master, tmp_path / "work"):
         (first,) = master.greetings
         output = await master.read("a2")
+    assert not (tmp_path / "work" / "launcher" / "cgroups").exists()  # Read, and swept.
     assert (output.stdout_dropped, output.stdout) == (64, b"the end\n")
     assert master.usage["a2"].cpu_seconds == 1.5
     assert "cannot read the load history" not in caplog.text
@@ -47,6 +53,18 @@ async def test_work_directory_of_version_1_opens_after_a_reboot(master, tmp_path
         "ab": ("signalled", 137),
         "ac": ("killed", None),
     }
+
+
+def test_stored_request_is_read_by_name_and_may_gain_fields():
+    started = json.loads((FIXTURE / "launcher" / "journal").read_text().splitlines()[2])
+    started["request"] |= {"of_a_later_release": 1}
+    assert Request.of(started) == Request(cpus=0.5, mem_mib=512, revocable=False)
+
+
+def test_stored_history_keeps_every_term():
+    stored = json.loads((FIXTURE / "history.json").read_text())
+    terms, _ = Archive(FIXTURE / "history.json").read()
+    assert {name: getattr(terms, name) for name in stored["terms"]} == stored["terms"]
 
 
 async def test_work_directory_names_its_format_and_a_later_one_is_left_alone(master, tmp_path):

@@ -108,7 +108,8 @@ async def test_launcher_starts_nothing_on_a_lease_that_is_over(tmp_path):
 
 
 async def test_task_gets_its_own_signal_before_the_lease_ends(tmp_path):
-    script = "trap 'touch warned; exit' USR1; touch ready; sleep 600 & wait"
+    # A child that is just being forked can miss the signal, so none may last.
+    script = "trap 'touch warned; exit' USR1; touch ready; while :; do sleep 0.05; done"
     options = {"kill_signal": "SIGUSR1", "kill_grace_seconds": 600, "cwd": str(tmp_path)}
     launch = order("sh", "-c", script, at_most_once=True, **options)
     events = asyncio.Queue()

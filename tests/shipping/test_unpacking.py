@@ -1,3 +1,4 @@
+import gzip
 import os
 import subprocess
 import tarfile
@@ -11,6 +12,7 @@ from offerd_agent.shipping.unpack import unpack
 from tests.live import ROOT, missing
 from tests.shipping.support import archive, link, member, read_tree
 
+TAR = gzip.decompress(archive(member("a"), member("b")))  # Two headers, of 512 bytes each.
 BAD = {
     "parent": (archive(member("../outside", b"x")), "lead out"),
     "link up": (archive(link("a", "../outside")), "leads out"),
@@ -21,6 +23,9 @@ BAD = {
     "absolute path": (archive(member("/nowhere/a", b"x")), "lead out"),
     "through a link": (archive(link("a", "."), member("a/b", b"x")), "twice"),
     "link in a link": (archive(link("d/a", ".."), link("d/a/b", "../outside")), "twice"),
+    "cut between files": (gzip.compress(TAR[:512]), "cut short or damaged"),
+    "cut in a header": (gzip.compress(TAR[:600]), "cut short or damaged"),
+    "damaged header": (gzip.compress(TAR[:512] + b"c" + TAR[513:]), "cut short or damaged"),
     "hard link": (archive(member("a", type=tarfile.LNKTYPE, linkname="b")), "not a plain"),
     "device": (archive(member("a", type=tarfile.CHRTYPE)), "not a plain"),
     "pipe": (archive(member("a", type=tarfile.FIFOTYPE)), "not a plain"),
@@ -69,6 +74,11 @@ def test_the_systems_own_python_unpacks_too(tmp_path):
     env = {"PYTHONPATH": f"{ROOT}/agents:{ROOT}/allocator"}
     subprocess.run([*python, code], input=data, env=env, cwd=tmp_path, check=True)
     assert read_tree(tmp_path) == {"s/d/a": "x", "s/d/b": "x"}
+
+
+def test_empty_bundle_makes_an_empty_sandbox(tmp_path):
+    unpack(archive(), tmp_path / "s", None, lambda: True)
+    assert not any((tmp_path / "s").iterdir())
 
 
 def test_unwanted_bundle_is_dropped_midway(tmp_path):

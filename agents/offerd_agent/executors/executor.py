@@ -147,7 +147,7 @@ class Executor:
         parts = [self._own, *(task.request for task in self._tasks.values())]
         mem_mib = max(self._allowed.mem_mib, sum(part.mem_mib for part in parts))
         self._allowed = Request(sum(part.cpus for part in parts), mem_mib)
-        self._send({"kind": "resize", "id": self.launch_id, "request": self._allowed})
+        self._send({"kind": "resize", "id": self.launch_id, "request": self._allowed._asdict()})
 
     def _stop_in(self, seconds: float, why: str) -> asyncio.TimerHandle:
         def stop() -> None:

@@ -12,7 +12,8 @@ class Request(NamedTuple):
 
     @classmethod
     def of(cls, message: Message) -> "Request":
-        return cls(*message.get("request", ()))
+        asked = message.get("request", {})
+        return cls(**{name: asked[name] for name in cls._fields if name in asked})
 
     @property
     def mem_bytes(self) -> int:

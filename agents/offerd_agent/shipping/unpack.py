@@ -16,6 +16,7 @@ from offerd.errors import Invalid
 Owner = tuple[int, int]  # A user and a group.
 
 _READ_BYTES = 2**16
+_END_MARKER = bytes(tarfile.BLOCKSIZE)
 _MAX_TAR_BYTES = MAX_UNPACKED_BYTES + MAX_ENTRIES * 4096  # With headers and padding.
 _TOO_LARGE = f"it unpacks to more than {MAX_UNPACKED_BYTES >> 20} MiB or {MAX_ENTRIES:,} files"
 
@@ -32,6 +33,8 @@ def unpack(data: bytes, root: Path, owner: Owner | None, is_wanted: Callable[[],
                 if not is_wanted():
                     return
                 tree.add(member, tar)
+            if stream.last_read != _END_MARKER:  # tarfile takes any bad header for the end.
+                raise tarfile.ReadError("it is cut short or damaged")
         tree.add_links()
     except (tarfile.TarError, gzip.BadGzipFile, zlib.error, EOFError, RecursionError) as error:
         raise Invalid(f"it is not a sound gzipped tar file: {str(error)[:200]}") from None
@@ -43,10 +46,13 @@ def unpack(data: bytes, root: Path, owner: Owner | None, is_wanted: Callable[[],
 class _BoundedGzip(gzip.GzipFile):
     """tarfile takes a header's word for its own length."""
 
+    last_read = b""
+
     def read(self, size: int | None = -1) -> bytes:
         if size is None or not 0 <= size <= _READ_BYTES or self.tell() > _MAX_TAR_BYTES:
             raise Invalid(_TOO_LARGE)
-        return super().read(size)
+        self.last_read = super().read(size)
+        return self.last_read
 
 
 def _members(tar: tarfile.TarFile) -> Iterator[tarfile.TarInfo]:
