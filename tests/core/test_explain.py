@@ -91,16 +91,15 @@ def test_a_cause_comes_with_figures_and_advice(shape, predicate, message, advice
     assert advice in why.advice[0]
 
 
-@pytest.mark.parametrize("hostname", ["localhost", "node1"])
-def test_the_gate_names_each_part_of_the_load_and_its_switch_on_a_dev_cluster(hostname):
+def test_the_gate_names_each_part_of_the_load():
     h = Harness()
-    h.send(AgentRegistered(AgentInfo("a", "a", parse_resources("cpus:4"), hostname)))
+    h.send(AgentRegistered(AgentInfo("a", "a", parse_resources("cpus:4"), "localhost")))
     h.job("j", "cpus:1")
     h.load("a", cpus=(7, 0))
     why = h.explain("cpus:2")
     parts = "other processes use 100% of its cpus, tasks count for 25%, this task would add 50%: "
     assert messages(why)["gate"][0].startswith(parts)
-    assert ("--gate off" in why.advice[0]) == (hostname == "localhost")
+    assert why.advice == ["Wait for the load to fall, or stop what else runs on those hosts."]
 
 
 @pytest.mark.parametrize(

@@ -17,7 +17,8 @@ def test_simulate_prints_the_fixed_json():
     result = offerd("simulate", DRF, "--json")
     document = json.loads(result.stdout)
     counts = {"running": 3, "finished": 0, "killed": 0, "evicted": 0, "pending": 97}
-    assert document["frameworks"]["A"] == counts | {"dominant_share": 2 / 3, "first_start": 0}
+    share = {"dominant_share": 2 / 3, "dominant_resource": "mem"}
+    assert document["frameworks"]["A"] == counts | share | {"first_start": 0}
     assert (document["agents"]["host"]["tasks"], result.stderr) == (5, "")
 
 

@@ -47,6 +47,11 @@ def test_frameworks_that_start_together_get_equal_dominant_shares():
     assert [each.pending for each in outcome.frameworks.values()] == [97, 98]
 
 
+def test_a_share_names_its_resource_and_no_share_names_none():
+    outcome = run(framework=[WORK, WORK | {"name": "B", "task": "gpus:1"}])
+    assert [each.dominant_resource for each in outcome.frameworks.values()] == ["cpus", None]
+
+
 def test_what_waits_is_explained_as_of_the_end_and_in_plain_units():
     outcome = example("drf.toml")
     assert (outcome.end_s, outcome.waiting[0].task) == (0, "1 cpu, 4 GiB mem")
@@ -59,6 +64,18 @@ def test_a_run_ends_once_loans_have_had_their_chance_to_be_rebalanced():
     loans = WORK | {"revocable": True}
     outcome = run(framework=[loans, loans | {"name": "B", "start": 1}])
     assert (running(outcome), outcome.frameworks["B"].first_start) == ({"A": 2, "B": 2}, 31)
+
+
+def test_a_run_goes_on_while_patience_can_move_a_hold():
+    """X's hold keeps the last seat from Z, until Y has waited long enough to hold X's agent."""
+    agents = [{"name": "large", "resources": "cpus:4"}, {"name": "small", "resources": "cpus:3"}]
+    frameworks = [
+        {"name": "Z", "role": "lab", "task": "cpus:1;seats:1", "count": 3},
+        {"name": "X", "role": "lab", "task": "cpus:4;seats:1", "count": 3, "time_limit": 1},
+        {"name": "Y", "task": "cpus:4", "count": 2, "start": 1},
+    ]
+    outcome = run(agent=agents, framework=frameworks, pool=[POOL], patience=1)
+    assert running(outcome) == {"Z": 3, "X": 0, "Y": 1}
 
 
 def test_a_late_role_reaches_its_weight_when_tasks_end():
@@ -157,6 +174,7 @@ def test_limits_pools_and_racks_bind_together():
     assert running(outcome) == {"sweep": 12, "simulations": 3, "web": 2}
     assert outcome.agents["west"].allocated["ports"] == 1
     assert outcome.frameworks["simulations"].dominant_share == 1
+    assert outcome.frameworks["simulations"].dominant_resource == "licences"
 
 
 @pytest.mark.parametrize(("gang", "started"), [(False, 8), (True, 0), (1, 8), (5, 5)])

@@ -89,12 +89,12 @@ class Simulation:
         )
 
     def _is_futile(self, wake_ms: int) -> bool:
-        """With nothing to arrive or end, a timer can only evict loans. It would try for ever."""
+        """With nothing to arrive or end, timers only evict loans or move holds, and never stop."""
         if self._arrivals or self._endings or self._workload.until_ms is not None:
             return False
         settings = self._workload.settings
         retry_ms = settings.patience_ms + settings.lending.grace_ms + 2 * settings.tick_ms
-        return not self._loans or wake_ms > self._changed_ms + retry_ms
+        return not (self._loans or self.core.state.holds) or wake_ms > self._changed_ms + retry_ms
 
     def _play_instant(self) -> None:
         if self._endings and self._endings[0][0] <= self.now_ms:

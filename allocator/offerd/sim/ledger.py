@@ -95,5 +95,9 @@ class Ledger:
     def dominant_share(self, amounts: Quantities) -> float:
         return max((amounts.get(name, 0) / self.totals[name] for name in self._shared), default=0.0)
 
+    def dominant_resource(self, amounts: Quantities) -> str | None:
+        held = sorted(name for name in self._shared if amounts.get(name))
+        return max(held, key=lambda name: amounts[name] / self.totals[name], default=None)
+
     def _accounts(self, run: Run) -> tuple[Account, ...]:
         return self.cluster, self.agents[run.agent], self.frameworks[run.batch.framework]

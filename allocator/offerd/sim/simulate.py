@@ -23,6 +23,7 @@ class FrameworkOutcome:
     evicted: int  # How often. Each such task was queued again.
     pending: int  # With those that arrive after the end.
     dominant_share: float
+    dominant_resource: str | None  # What that is a share of.
     first_start: float | None
 
 
@@ -79,6 +80,7 @@ def _framework_outcome(ledger: Ledger, account: Account, wanted: int) -> Framewo
         evicted=account.evicted,
         pending=max(wanted - account.running - account.finished - account.killed, 0),
         dominant_share=ledger.dominant_share(account.held),
+        dominant_resource=ledger.dominant_resource(account.held),
         first_start=None if account.first_start_ms is None else account.first_start_ms / 1000,
     )
 

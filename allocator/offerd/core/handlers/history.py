@@ -1,10 +1,7 @@
 """Tasks that have ended, from their acknowledgement until they are forgotten."""
 
 from offerd.core.books.records import Task
-from offerd.core.effects import (
-    Forget,
-    Save,
-)
+from offerd.core.effects import Forget, Save
 from offerd.core.events import Acknowledged
 from offerd.core.state import State
 

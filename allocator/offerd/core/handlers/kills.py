@@ -3,10 +3,7 @@
 from offerd.core.books.parties import Agent
 from offerd.core.books.records import Task
 from offerd.core.durations import format_duration
-from offerd.core.effects import (
-    Kill,
-    Save,
-)
+from offerd.core.effects import Kill, Save
 from offerd.core.state import State
 from offerd.core.status import Reason, Status, TaskState
 

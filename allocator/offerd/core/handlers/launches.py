@@ -2,10 +2,7 @@
 
 from offerd.core.books.parties import Agent
 from offerd.core.books.records import Task
-from offerd.core.effects import (
-    Launch,
-    Save,
-)
+from offerd.core.effects import Launch, Save
 from offerd.core.handlers import kills, offers
 from offerd.core.handlers.environment import task_environment
 from offerd.core.lending.victims import Shortage

@@ -69,10 +69,8 @@ def _adopt(state: State, roles: Roles) -> None:
     for role in {role for framework in state.frameworks.values() for role in framework.seats}:
         weigh(state, role)
     for framework in state.frameworks.values():
-        for request in framework.requests.values():
-            queues.review(
-                state, framework, request
-            )  # Its role may have begun to borrow, or ceased.
+        for request in framework.requests.values():  # Its role may now borrow, or no longer.
+            queues.review(state, framework, request)
     state.all_gained = True
 
 

@@ -41,14 +41,10 @@ class WithinRisk(Predicate):
     def advice(self, query: Query, agents: Sequence[Agent]) -> str:
         best = max(agents, key=lambda agent: min(_safe_part(query, agent, name) for name in GATED))
         if min(_safe_part(query, best, name) for name in GATED) <= 0:
-            advice = "Wait for the load to fall, or stop what else runs on those hosts."
-        else:
-            short = [name for name in GATED if _safe_part(query, best, name) < 1]
-            safe = " and ".join(describe(name, headroom_milli(best, name)) for name in short)
-            advice = f"Wait for the load to fall, or ask for at most {safe}."
-        if all(agent.info.hostname == "localhost" for agent in agents):  # As `offerd dev` has it.
-            advice += " To ignore the load, start `offerd dev` with `--gate off`."
-        return advice
+            return "Wait for the load to fall, or stop what else runs on those hosts."
+        short = [name for name in GATED if _safe_part(query, best, name) < 1]
+        safe = " and ".join(describe(name, headroom_milli(best, name)) for name in short)
+        return f"Wait for the load to fall, or ask for at most {safe}."
 
 
 class GpusNotInUse(Predicate):
