@@ -4,7 +4,14 @@ import json
 
 import pytest
 
-from offerd.core.resources import Entry, Overdraft, Ranges, parse_resources
+from offerd.core.resources import (
+    Entry,
+    Overdraft,
+    Ranges,
+    Resources,
+    parse_entries,
+    parse_resources,
+)
 from offerd.errors import Invalid
 from tests.live import shared
 
@@ -19,7 +26,7 @@ def test_case(case):
             with pytest.raises(Invalid):
                 parse_resources(case["input"])
         case {"op": "parse"}:
-            parsed = parse_resources(case["input"], case.get("default_role", "*"))
+            parsed = Resources.of(parse_entries(case["input"], case.get("default_role", "*")))
             assert set(parsed) == set(map(entry, case["expect"]))
         case {"op": "format"}:
             assert str(parse_resources(case["input"])) == case["expect"]

@@ -27,7 +27,7 @@ def test_simulate_tells_people_why_work_waits(tmp_path):
     scenario.write_text(DRF.read_text().replace('"B"', '"[red]B"').replace("cpus:3", "cpus:10"))
     lines = [" ".join(line.split()) for line in offerd("simulate", scenario).stdout.splitlines()]
     assert lines[0] == "Once everything that can start at once has started:"
-    assert "[red]B 0 0 100 0.0% -" in lines
+    assert "[red]B 0 0 100 0.0% - -" in lines
     assert "resources (host): too small: has 9 cpus, and the task needs 10" in lines
 
 

@@ -32,6 +32,7 @@ def print_outcome(outcome: Outcome) -> None:
             "EVICTED": each.evicted and f"{each.evicted:,}",
             "PENDING": f"{each.pending:,}",
             "DOMINANT SHARE": f"{each.dominant_share:.1%}",
+            "OF": each.dominant_resource,
             "FIRST START": None if each.first_start is None else _seconds(each.first_start),
         }
         for name, each in outcome.frameworks.items()

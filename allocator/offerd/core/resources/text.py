@@ -17,8 +17,8 @@ _SPAN = re.compile(r"(\d{1,20})(?:\s*-\s*(\d{1,20}))?")
 _MIB_PER_UNIT = {"k": 1 / 1024, "m": 1, "g": 1024, "t": 1024**2}
 
 
-def parse_resources(text: str, default_role: str = DEFAULT_ROLE) -> Resources:
-    return Resources.of(parse_entries(text, default_role))
+def parse_resources(text: str) -> Resources:
+    return Resources.of(parse_entries(text))
 
 
 def parse_entries(text: str, default_role: str = DEFAULT_ROLE) -> list[Entry]:
