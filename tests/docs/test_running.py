@@ -1,0 +1,88 @@
+"""Each page's commands and programs work as typed, in order."""
+
+from pathlib import PurePath
+from shlex import quote
+
+import pytest
+
+from tests.docs.pages import WRITTEN, Page
+from tests.docs.terminal import add_account, hosts, logged_in
+
+DEPLOY = "docs/deploy.md"
+BENCHMARKS = "docs/performance.md"  # Its commands take over an hour.
+
+
+def blocks_of(page):
+    return [block for block in page.blocks if block.is_run]
+
+
+def follow(page):
+    with hosts("laptop") as [terminal]:
+        for block in blocks_of(page):
+            terminal.follow(block)
+
+
+def bring(path, source, target):
+    content = source.type(f"cat {path}")
+    target.type(f"printf %s {quote(content)} > {PurePath(path).name}")
+
+
+@pytest.mark.parametrize(
+    "name",
+    [name for name in WRITTEN if name not in (DEPLOY, BENCHMARKS) and blocks_of(WRITTEN[name])],
+)
+def test_a_page_on_one_host(name):
+    follow(WRITTEN[name])
+
+
+@pytest.fixture
+def deploy():
+    names = ("master", "agent", "add user", "user's job", "make certificate", "install certificate")
+    return dict(zip(names, blocks_of(WRITTEN[DEPLOY]), strict=True))
+
+
+def test_three_hosts_with_tls(deploy):
+    with hosts("head", "node1", "node2") as [head, *nodes]:
+        head.follow(deploy["master"])
+        for node in nodes:
+            add_account(node, "ada")
+            bring("/var/lib/offerd/master/agent.toml", head, node)
+            node.follow(deploy["agent"])
+        head.follow(deploy["add user"])
+        with logged_in(nodes[-1], "ada") as ada:
+            bring("ada.toml", head, ada)
+            ada.follow(deploy["user's job"])
+            assert ada.type("whoami") == "ada\n"
+            assert "BEGIN CERTIFICATE" in ada.type("cat ~/.config/offerd/connection.toml")
+            on_each = (
+                "offerd run --count 2 --gang --max-per host=1 -- sh -c 'echo $USER@$(hostname)'"
+            )
+            assert sorted(ada.type(f"{on_each} 2>/dev/null").split()) == ["ada@node1", "ada@node2"]
+
+
+def test_masters_share_a_certificate(deploy):
+    with hosts("m1", "m2") as [first, second]:
+        first.follow(deploy["make certificate"])
+        add_account(second, "offerd")
+        for name in ("server.pem", "server.key", "ca.pem"):
+            bring(f"/var/lib/offerd/master/tls/{name}", first, second)
+        second.follow(deploy["install certificate"])
+        with logged_in(second, "offerd") as owner:
+            assert "PRIVATE KEY" in owner.type("cat /var/lib/offerd/master/tls/server.key")
+
+
+@pytest.mark.parametrize(
+    ("text", "complaint"),
+    [
+        ("```sh\ntrue\nofferd ps --wrong\n```", "page.md:3: this failed"),
+        ("```sh\nfalse && true\n```", "page.md:2: this failed"),
+        ("```sh\nfalse | cat\n```", "page.md:2: this failed"),
+        ("```sh\nofferd agent --wrong\n```", "page.md:2: this failed"),
+        ("```python\nraise KeyError\n```", "page.md:1: this failed"),
+        ("```console\n$ echo a\na\n$ echo b\nc\n```", "page.md:4: the output differs"),
+        ("<!-- prints: b -->\n```sh\necho a\n```", "page.md:2 does not print 'b'"),
+    ],
+)
+def test_a_planted_fault_is_found(text, complaint):
+    with pytest.raises((pytest.fail.Exception, AssertionError), match=complaint):
+        follow(Page("page.md", text))
