@@ -152,6 +152,7 @@ class MasterLink:
     def _registration(self, address: str) -> ConnectRequest:
         message = self._with_load(self.dialogue.registration(clock_ms()))
         message.register.hostname = message.register.hostname or default_hostname(address)
+        message.register.unless_elected = not self._may_fail_over
         return message
 
     async def _receive(self, call: _Call, reads: OutputReads, silence_seconds: float) -> None:

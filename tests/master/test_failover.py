@@ -30,6 +30,7 @@ async def test_peers_follow_a_master_that_joined_after_them(etcd, tmp_path_facto
             await asyncio.to_thread(late.start_master, config)
             await framework.launch(["true"], SMALL)  # It follows the news on both streams.
             assert first.log("master").count("framework connected") == 1
+            assert first.log("master").count("agent connected") == 1
             first.master.kill()
             assert (await framework.launch(["true"], SMALL)).exit_code == 0
         registered = [json.loads(line) for line in first.log("a1").splitlines() if "epoch" in line]

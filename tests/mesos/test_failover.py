@@ -68,6 +68,5 @@ def test_pymesos_gets_half_and_keeps_it_through_a_restart_and_an_election(tmp_pa
         assert [owners.count(owner) for owner in set(owners)] == [4, 4]
         check_after(restart)
         check_after(elect_another)
-        assert all(
-            line.endswith(("subscribed", "RUNNING")) for line in cluster.log("pymesos").splitlines()
-        )
+        heard = {line.split()[-1] for line in cluster.log("pymesos").splitlines()}
+        assert heard == {"subscribed", "TASK_RUNNING"}

@@ -11,7 +11,7 @@ from offerd.errors import Conflict, Forbidden, Invalid, NotYet, Superseded
 from offerd.master.access.records import Kind, hash_secret
 from offerd.master.clock import now_ms
 from offerd.master.office import Office
-from offerd.master.services.agent_session import AgentSession
+from offerd.master.services.agent_session import AgentSession, terms
 from offerd.master.services.guard import Call, Service, rpc
 from offerd.master.shell import Shell
 from offerd.v1 import agent_pb2, agent_pb2_grpc
@@ -39,6 +39,9 @@ class AgentService(Service, agent_pb2_grpc.AgentServiceServicer):
         if known := shell.state.agents.by_id.get(info.id):  # It would inherit that agent's tasks.
             _check_identity(call, known.info.name)
         _check_cluster(shell, first.register.cluster_id)
+        if first.register.unless_elected and shell.config.etcd.is_used:
+            await call.write(agent_pb2.ConnectResponse(registered=terms(shell)))
+            return
         _check_not_delayed(shell, info, first.clock_ms)
         if known:
             self._check_not_a_copy(shell, known.info, info)

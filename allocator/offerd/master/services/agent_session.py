@@ -25,7 +25,7 @@ class AgentSession:
         shell = self._shell
         shell.spread_seconds = _spread_seconds(shell)  # Only a registration makes the fleet grow.
         self._heard_clock_ms, stream.new_message = first.clock_ms, self._new_message
-        shell.agents.draft(self._agent_id).registered.CopyFrom(_terms(shell))
+        shell.agents.draft(self._agent_id).registered.CopyFrom(terms(shell))
         self._receive(first)
         await stream.run(context, self._receive)
 
@@ -60,7 +60,7 @@ def _spread_seconds(shell: Shell) -> float:
     return min(len(shell.state.agents) / _REGISTRATIONS_PER_SECOND, longest_seconds)
 
 
-def _terms(shell: Shell) -> Registered:
+def terms(shell: Shell) -> Registered:
     config, lending = shell.config, shell.config.lending
     return Registered(
         epoch=shell.state.epoch,
