@@ -18,17 +18,22 @@ if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
     signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
+@pytest.fixture(scope="module")
+def cluster_class():
+    return Cluster
+
+
 @pytest.fixture
-def cluster(tmp_path):
+def cluster(cluster_class, tmp_path):
     """A cluster of one test's own, with nothing started yet."""
-    with Cluster(tmp_path) as cluster:
+    with cluster_class(tmp_path) as cluster:
         yield cluster
 
 
 @pytest.fixture(scope="module")
-def running_cluster(tmp_path_factory):
+def running_cluster(cluster_class, tmp_path_factory):
     """A master with the gate off, and one 4-CPU agent, shared by the tests of a module."""
-    with Cluster(tmp_path_factory.mktemp("cluster")) as cluster:
+    with cluster_class(tmp_path_factory.mktemp("cluster")) as cluster:
         cluster.start_master()
         cluster.start_agent()
         yield cluster

@@ -4,18 +4,9 @@ from offerd.client.blocking import Client
 from tests.cli.shell import Site
 
 
-@pytest.fixture
-def cluster(tmp_path):
-    with Site(tmp_path) as cluster:
-        yield cluster
-
-
 @pytest.fixture(scope="module")
-def running_cluster(tmp_path_factory):
-    with Site(tmp_path_factory.mktemp("cluster")) as cluster:
-        cluster.start_master()
-        cluster.start_agent()
-        yield cluster
+def cluster_class():
+    return Site
 
 
 @pytest.fixture
