@@ -65,6 +65,7 @@ def test_usage_can_start_at_a_date(running_cluster):
     day = datetime.now(UTC).replace(hour=0, minute=0, second=0, microsecond=0) - timedelta(days=9)
     assert running_cluster.json("usage", "--since", day.date())["since_at"] == day.timestamp()
     assert "has not begun" in refusal(running_cluster.cli("usage", "--since", "2999-01-01"))
+    assert "--since: 1970-01-01 " in refusal(running_cluster.cli("usage", "--since", "1970-01-01"))
     assert "--since: " in refusal(running_cluster.cli("usage", "--since", "01/12/2026"))
 
 

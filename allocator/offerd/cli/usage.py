@@ -12,7 +12,7 @@ from offerd.cli.connect import connect
 from offerd.cli.options import ConnectionFlag, JsonFlag
 from offerd.cli.table import Row, print_table
 from offerd.cli.text import print_json, say
-from offerd.core.durations import parse_duration
+from offerd.core.durations import MAX_DURATION_MS, parse_duration
 from offerd.errors import Invalid
 
 if TYPE_CHECKING:
@@ -62,6 +62,8 @@ def _seconds_back(since: str) -> float:
     seconds = time.time() - datetime(day.year, day.month, day.day, tzinfo=UTC).timestamp()
     if seconds < 0:
         raise Invalid(f"--since: {day} has not begun yet, in UTC")
+    if seconds > MAX_DURATION_MS / 1000:
+        raise Invalid(f"--since: {day} is over ten years ago; give a later date")
     # The master rounds the start down, so a little too early would add the whole day before.
     return max(seconds - _CLOCK_SKEW_SECONDS, 0)
 
