@@ -214,6 +214,14 @@ def test_a_task_that_only_has_to_wait_is_told_so(mixed):
     assert "Wait for running tasks to end" in mixed.explain("cpus:4;mem:1").advice[0]
 
 
+def test_a_guarantee_is_not_blamed_for_good_while_an_agent_is_out_of_service():
+    h = Harness(role=[{"name": "lab", "guarantee": "cpus:3"}])
+    h.agents(2, "cpus:4")
+    h.send(Drained("a0"))
+    assert not never_fits(h.state, Ask(parse_resources("cpus:2"), "*"))
+    assert "offerd undrain" in h.explain("cpus:2").advice[0]
+
+
 def test_a_gang_that_only_has_to_wait_is_told_so(mixed):
     mixed.job("busy", "cpus:1")
     gang = rules(gang=6)

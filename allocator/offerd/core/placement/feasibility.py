@@ -124,7 +124,7 @@ def beyond_quota(state: State, ask: Ask) -> str:
     quota, needs = state.quota, ask.needs_at_once
     quota.look_afresh()
     borrows = ask.borrows or quota.roles.may_borrow(ask.role)
-    if borrows or quota.could_ever_have(ask.role, needs, gated=False):
+    if borrows or quota.could_ever_have(ask.role, needs, as_now=False):
         return ""
     for role, name, limit in quota.roles.limits(ask.role):
         if needs.get(name, 0) > limit:
@@ -132,8 +132,6 @@ def beyond_quota(state: State, ask: Ask) -> str:
                 f"it needs {describe(name, needs[name])} at once, and role {role} has a limit of "
                 f"{describe(name, limit)}: ask for less, or raise it with `offerd roles set`"
             )
-    if not state.agents.in_service.any():
-        return ""  # What guarantees leave cannot be told.
     return (
         f"other roles' guarantees and reservations leave role {ask.role} too little: "
         "ask for less, add agents, or lower those"

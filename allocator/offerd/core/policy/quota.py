@@ -51,17 +51,20 @@ _NOTHING: Quantities = {}
 
 class Quota:
     def __init__(
-        self, roles: Roles, table: AgentTable, *, at_rest: bool = False, gated: bool = True
+        self, roles: Roles, table: AgentTable, *, at_rest: bool = False, as_now: bool = True
     ) -> None:
-        """`at_rest` counts as if every task and offer had ended. `gated` heeds the hosts' load."""
+        """`at_rest` counts as if every task and offer had ended.
+
+        Without `as_now`, it counts as if every agent were in service, and under no load.
+        """
         self.roles = roles
         self.claimed: Counter[str] = Counter()  # The sum of all claims.
         self._table = table
-        self._at_rest, self._gated = at_rest, gated
+        self._at_rest, self._as_now = at_rest, as_now
         self._idle_reserved: Quantities = table.idle_reserved
         if at_rest:
             self._idle_reserved = {k: each.sum().item() for k, each in table.total_reserved.items()}
-        self._resting: dict[bool, Quota] = {}  # By `gated`.
+        self._resting: dict[bool, Quota] = {}  # By `as_now`.
         self._held: defaultdict[str, dict[str, int]] = defaultdict(dict)
         self._claims = {role: dict.fromkeys(names, 0) for role, names in roles.promised.items()}
         self._claims_below = {role: claims.copy() for role, claims in self._claims.items()}
@@ -176,19 +179,20 @@ class Quota:
             free = (table.total if self._at_rest else table.free).of(name)
             by_key = table.total_reserved if self._at_rest else table.reserved
             reserved = sum(each for key, each in by_key.items() if split_key(key)[0] == name)
-            usable = free - np.maximum(reserved, table.withheld.of(name) if self._gated else 0)
-            on_agents = np.maximum(usable, 0)[table.in_service].sum().item()
+            usable = free - np.maximum(reserved, table.withheld.of(name) if self._as_now else 0)
+            rows = table.in_service if self._as_now else table.flags.of("present")
+            on_agents = np.maximum(usable, 0)[rows].sum().item()
             pooled = sum(p.size if self._at_rest else p.free for p in table.pools.providing(name))
             self._available[name] = on_agents + pooled
         return self._available[name]
 
-    def could_ever_have(self, role: str, needs: Quantities, *, gated: bool) -> bool:
+    def could_ever_have(self, role: str, needs: Quantities, *, as_now: bool) -> bool:
         """Whether limits and others' guarantees would allow this much once running tasks end."""
         if not self.roles.has_quota:
             return True
-        if gated not in self._resting:
-            self._resting[gated] = Quota(self.roles, self._table, at_rest=True, gated=gated)
-        resting = self._resting[gated]
+        if as_now not in self._resting:
+            self._resting[as_now] = Quota(self.roles, self._table, at_rest=True, as_now=as_now)
+        resting = self._resting[as_now]
         allowance = resting.allowance(role)
         most = Counter(allowance.unreserved)
         for key, milli in resting._idle_reserved.items():

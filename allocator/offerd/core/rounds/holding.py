@@ -41,7 +41,7 @@ def hold_for(
     rows = state.agents.in_service if full else None if is_kept else holdable
     if rows is None:
         return holds
-    if not quota.could_ever_have(ask.role, needs, gated=True):
+    if not quota.could_ever_have(ask.role, needs, as_now=True):
         return None
     shortlist = _FURTHER_SHORTLIST if holds.agents else _SHORTLIST
     if not (planned := _plan(Query(state, ask), rows, shortlist, gained)):
