@@ -88,6 +88,7 @@ def test_link_out_is_refused_unless_excluded(tmp_path):
     assert names(pack(tmp_path / "code", ["data/"])) == {"a"}
 
 
+@pytest.mark.filterwarnings("error")
 def test_limits_name_the_cause(tmp_path, monkeypatch):
     make_tree(tmp_path, {"noise": random.Random(0).randbytes(2**21), "d/1": "", "d/2": ""})
     with (tmp_path / "huge").open("wb") as file:

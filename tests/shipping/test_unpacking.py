@@ -31,7 +31,7 @@ BAD = {
     "pipe": (archive(member("a", type=tarfile.FIFOTYPE)), "not a plain"),
     "repeat": (archive(member("a"), member("a")), "twice"),
     "deep": (archive(member("a/" * 70 + "b")), "lead out"),
-    "huge file": (archive(member("a", size=2**40)), "more than 512 MiB"),
+    "huge file": (gzip.compress(member("a", size=2**40)[0].tobuf()), "more than 512 MiB"),
     "huge header": (archive(member("a", pax_headers={"comment": "x" * 2**20})), "more than"),
     "cut short": (archive(member("a", bytes(range(256)) * 999))[:-200], "not a sound"),
     "no archive": (b"hello", "not a sound"),

@@ -15,7 +15,7 @@ from offerd.errors import Invalid
 
 Owner = tuple[int, int]  # A user and a group.
 
-_READ_BYTES = 2**16
+_READ_BYTES = max(2**16, io.DEFAULT_BUFFER_SIZE)  # tarfile reads a file through such a buffer.
 _END_MARKER = bytes(tarfile.BLOCKSIZE)
 _MAX_TAR_BYTES = MAX_UNPACKED_BYTES + MAX_ENTRIES * 4096  # With headers and padding.
 _TOO_LARGE = f"it unpacks to more than {MAX_UNPACKED_BYTES >> 20} MiB or {MAX_ENTRIES:,} files"

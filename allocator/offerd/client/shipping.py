@@ -7,9 +7,10 @@ import stat
 import tarfile
 import tomllib
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from heapq import nlargest
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from pathspec import GitIgnoreSpec
 
@@ -129,24 +130,30 @@ class _Full(Exception):
     pass
 
 
-class _Bounded(io.BytesIO):
-    def write(self, data: bytes) -> int:  # type: ignore[override]
-        if self.tell() + len(data) > MAX_PACKED_BYTES:
+class _BoundedGzip(gzip.GzipFile):
+    """The file beneath it must not raise, or gzip cannot close its own buffer."""
+
+    def __init__(self, packed: io.BytesIO) -> None:
+        super().__init__(fileobj=packed, mode="wb", compresslevel=3, mtime=0)
+        self._packed = packed
+
+    def write(self, data: Any) -> int:
+        if self._packed.tell() > MAX_PACKED_BYTES:
             raise _Full
         return super().write(data)
 
 
 def _archive(root: Path, entries: list[_Entry]) -> bytes:
-    packed = _Bounded()
-    try:
-        with (
-            gzip.GzipFile(fileobj=packed, mode="wb", compresslevel=3, mtime=0) as stream,
-            tarfile.open(fileobj=stream, mode="w") as tar,
-        ):
-            for entry in entries:
-                _add(tar, root, entry)
-    except _Full:
-        raise _too_large(root, entries, f"{MAX_PACKED_BYTES >> 20} MiB once compressed") from None
+    packed = io.BytesIO()
+    with (
+        suppress(_Full),
+        _BoundedGzip(packed) as stream,
+        tarfile.open(fileobj=stream, mode="w") as tar,
+    ):
+        for entry in entries:
+            _add(tar, root, entry)
+    if packed.tell() > MAX_PACKED_BYTES:
+        raise _too_large(root, entries, f"{MAX_PACKED_BYTES >> 20} MiB once compressed")
     return packed.getvalue()
 
 
