@@ -26,6 +26,18 @@ def test_a_task_keeps_its_bytes_its_streams_and_its_code(running_cluster):
     assert result.returncode == 7
 
 
+def test_attempts_that_fail_at_once_keep_their_output(running_cluster, client):
+    script = "echo $OFFERD_ATTEMPT; exit 3"
+    every = [f"{attempt}\n" for attempt in range(1, 12)]
+    result = running_cluster.cli("run", "--name", "flaky", "--retries", 10, "sh", "-c", script)
+    assert (result.returncode, result.stdout) == (3, "".join(every))
+    assert running_cluster.cli("logs", "-f", "flaky").stdout == every[-1]
+    assert running_cluster.cli("logs", "--all-attempts", "flaky").stdout == "".join(every)
+    client.wait(client.rerun("flaky").id)
+    pieces = [piece for piece in client.logs("flaky", all_attempts=True) if piece.stdout]
+    assert [(each.attempt, int(each.stdout)) for each in pieces] == [(n, n) for n in range(12, 23)]
+
+
 def test_options_end_at_the_first_word_of_the_command(running_cluster, client):
     flags = ("--name", "shaped", "--cpus", "1.5", "--mem", "1G", "--role", "eng/ml")
     result = running_cluster.cli("run", *flags, "echo", "--cpus", "9", "--json", "--", "-h")
@@ -225,5 +237,7 @@ def test_the_clients_errors_have_their_types(client):
         client.wait("nope")
     with pytest.raises(Invalid, match="list of words"):
         client.submit(5)
+    with pytest.raises(Invalid, match="list of words"):
+        client.submit(b"ls")
     with pytest.raises(Invalid, match="UTF-8"):
         client.tasks("\udcff")

@@ -19,6 +19,9 @@ def logs(
     follow: Annotated[
         bool, typer.Option("--follow", "-f", help="Go on until every task has ended.")
     ] = False,
+    all_attempts: Annotated[
+        bool, typer.Option("--all-attempts", help="Print each task's earlier attempts first.")
+    ] = False,
     as_json: JsonFlag = False,
     connection: ConnectionFlag = None,
 ) -> None:
@@ -31,7 +34,7 @@ def logs(
         if progress.pending == progress.total:
             why = held_back(client, progress.id) or f"`offerd explain {progress.id}` says why"
             screen.say(f"{progress.id} has yet to start; {why}")
-        pieces = client.logs(progress.id, follow=follow)
+        pieces = client.logs(progress.id, follow=follow, all_attempts=all_attempts)
         if as_json:
             print_json(output := transcribe(pieces))
             readable = not any(task.error for task in output)

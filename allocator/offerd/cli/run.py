@@ -155,7 +155,7 @@ def _see_through(client: Client, screen: Screen, spec: JobSpec, as_json: bool) -
     foreground = Foreground(client, screen)
     foreground.kill_on_signals()
     job_id = client.submit_job(spec).id
-    pieces = client.logs(job_id, follow=True)
+    pieces = client.logs(job_id, follow=True, all_attempts=True)
     if as_json:
         output: list[Transcript] = []
         ending = foreground.attend(job_id, lambda: output.extend(transcribe(pieces)))

@@ -14,7 +14,7 @@ def as_command(command: CommandLike) -> Command:
         return command
     if isinstance(command, str):
         return Command(_by_shell(command))
-    if not isinstance(command, Sequence):
+    if isinstance(command, bytes) or not isinstance(command, Sequence):
         raise Invalid(f"a command is a text for the shell, or a list of words, not {command!r}")
     return Command(tuple([as_word("a word of the command", word) for word in command]))
 

@@ -1,7 +1,8 @@
 """Relays what tasks wrote from their agents, a piece at a time, at the reader's pace."""
 
 import asyncio
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from offerd.core.books.records import Job, Task
@@ -9,7 +10,7 @@ from offerd.core.status import Reason
 from offerd.master.lookup import Unplaced, id_of
 from offerd.master.views.work import is_deferred
 from offerd.v1.agent_pb2 import OutputChunk
-from offerd.v1.operator_pb2 import ReadLogsResponse
+from offerd.v1.operator_pb2 import ReadLogsRequest, ReadLogsResponse
 
 if TYPE_CHECKING:
     from offerd.master.shell import Shell
@@ -25,10 +26,12 @@ class OutputRelay:
     def __init__(self, shell: "Shell") -> None:
         self._shell = shell
 
-    async def relay(self, subject: Job | Task | Unplaced, follow: bool, send: Send) -> None:
-        reads = asyncio.Semaphore(_MOST_READS)
+    async def relay(
+        self, subject: Job | Task | Unplaced, asked: ReadLogsRequest, send: Send
+    ) -> None:
+        follow, reads = asked.follow, asyncio.Semaphore(_MOST_READS)
         if isinstance(subject, Task):
-            await self._relay_attempts(subject, follow, send, reads)
+            await self._relay_attempts(subject, asked, send, reads)
             return
         if isinstance(subject, Job):
             job_id, indexes = subject.id, range(_first_kept(self._shell, subject), 2**62)
@@ -45,7 +48,7 @@ class OutputRelay:
                 # A task that runs is followed at once: those before it may never end.
                 if queues := not follow or task.acknowledged:
                     await backlog.acquire()
-                reader = group.create_task(self._relay_attempts(task, follow, send_in_turn, reads))
+                reader = group.create_task(self._relay_attempts(task, asked, send_in_turn, reads))
                 if queues:
                     reader.add_done_callback(lambda _: backlog.release())
 
@@ -63,12 +66,15 @@ class OutputRelay:
                 yield task
 
     async def _relay_attempts(
-        self, first: Task, follow: bool, send: Send, reads: asyncio.Semaphore
+        self, first: Task, asked: ReadLogsRequest, send: Send, reads: asyncio.Semaphore
     ) -> None:
         task: Task | None = first
+        relayed = 0 if asked.all_attempts else first.attempt
         while task:
-            await self._relay_task(task, follow, send, reads)
-            task = await self._next_attempt(task) if follow and task.job_id else None
+            for number, missed in _earlier_attempts(task, after=relayed):
+                await self._relay_task(missed, number, False, send, reads)
+            await self._relay_task(task, relayed := task.attempt, asked.follow, send, reads)
+            task = await self._next_attempt(task) if asked.follow and task.job_id else None
 
     async def _next_attempt(self, task: Task) -> Task | None:
         """Wait until its job has run it again, or is done with it."""
@@ -82,10 +88,10 @@ class OutputRelay:
         return self._shell.state.job_tasks.get(task.job_id, {}).get(task.index)
 
     async def _relay_task(
-        self, task: Task, follow: bool, send: Send, reads: asyncio.Semaphore
+        self, task: Task, attempt: int, follow: bool, send: Send, reads: asyncio.Semaphore
     ) -> None:
         if not await self._reaches_agent(task, follow):
-            await _pass_on(task, OutputChunk(complete=True), follow, send)
+            await _pass_on(task, attempt, OutputChunk(complete=True), follow, send)
             return
         offsets = (0, 0)
         while True:
@@ -96,7 +102,7 @@ class OutputRelay:
                     chunk = OutputChunk(error=f"agent {task.agent_name} is not connected")
                 if chunk and not any((*offsets, *_covered_bytes(chunk))):
                     chunk = _failed_start(task) or chunk
-                if chunk and await _pass_on(task, chunk, follow, send):
+                if chunk and await _pass_on(task, attempt, chunk, follow, send):
                     return
             if chunk and any(covered := _covered_bytes(chunk)):
                 offsets = offsets[0] + covered[0], offsets[1] + covered[1]
@@ -129,6 +135,15 @@ class OutputRelay:
         )
 
 
+def _earlier_attempts(task: Task, after: int) -> Iterator[tuple[int, Task]]:
+    """Those that may have output, by number. One that fails at once is replaced before any read."""
+    for each in task.earlier:
+        has_output = each.started_ms is not None or each.status.reason == Reason.START_FAILED
+        if each.number > after and has_output:
+            moved = replace(task, agent_id=each.agent_id, agent_name=each.agent_name)
+            yield each.number, replace(moved, id=each.launch_id, status=each.status)
+
+
 def _first_kept(shell: "Shell", job: Job) -> int:
     return min(shell.state.job_tasks[job.id], default=job.launched)
 
@@ -148,7 +163,7 @@ def _covered_bytes(chunk: OutputChunk) -> tuple[int, int]:
     return chunk.stdout_dropped + len(chunk.stdout), chunk.stderr_dropped + len(chunk.stderr)
 
 
-async def _pass_on(task: Task, chunk: OutputChunk, follow: bool, send: Send) -> bool:
+async def _pass_on(task: Task, attempt: int, chunk: OutputChunk, follow: bool, send: Send) -> bool:
     """Return whether that was the last of the task."""
     has_output = any(_covered_bytes(chunk))
     last = chunk.complete or bool(chunk.error) or not (follow or has_output)
@@ -160,7 +175,7 @@ async def _pass_on(task: Task, chunk: OutputChunk, follow: bool, send: Send) -> 
                 stderr=chunk.stderr,
                 stdout_dropped=chunk.stdout_dropped,
                 stderr_dropped=chunk.stderr_dropped,
-                attempt=task.attempt,
+                attempt=attempt,
                 last=last,
                 error=chunk.error,
             )

@@ -89,7 +89,7 @@ class JobCalls(FileCalls):
     def run(self, command: CommandLike, **options: Unpack[JobOptions]) -> views.Result:
         """Run a job to its end, and gather its output."""
         job_id = self.submit(command, **options)
-        output = transcribe(self.logs(job_id, follow=True))
+        output = transcribe(self.logs(job_id, follow=True, all_attempts=True))
         return views.Result(self.wait(job_id), output)
 
     def watch(self, id: str) -> Generator[views.Progress, None, None]:
@@ -116,10 +116,15 @@ class JobCalls(FileCalls):
         [last] = (progress for progress in self.watch(id) if progress.done)
         return last
 
-    def logs(self, id: str, *, follow: bool = False) -> Iterator[views.Output]:
-        """Yield what tasks wrote, each byte once. With `follow`, go on until all have ended."""
+    def logs(
+        self, id: str, *, follow: bool = False, all_attempts: bool = False
+    ) -> Iterator[views.Output]:
+        """Yield what tasks wrote, each byte once. With `follow`, go on until all have ended.
+
+        It starts with each task's latest attempt or, with `all_attempts`, the first that is kept.
+        """
         with utf8():
-            request = pb.ReadLogsRequest(id=id, follow=follow)
+            request = pb.ReadLogsRequest(id=id, follow=follow, all_attempts=all_attempts)
         bookmark = Bookmark()
         return self._dialer.follow(
             lambda stub, **how: bookmark.skip_read(stub.ReadLogs(request, **how))

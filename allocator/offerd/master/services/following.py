@@ -50,7 +50,7 @@ class FollowingCalls:
         subject = find_work(call.shell.state, request.id, call.principal.id)
         check_owner(call.principal, owner_of(subject), id_of(subject))
         try:
-            await call.shell.relay.relay(subject, request.follow, call.context.write)
+            await call.shell.relay.relay(subject, request, call.context.write)
         except ExceptionGroup as failures:
             raise failures.exceptions[0] from None
 
