@@ -50,6 +50,16 @@ def test_just_enough_are_evicted_and_the_firm_task_waits_for_them(loans, firm, v
     assert ("firm" in launched(cluster)) == bool(victims)
 
 
+def test_an_agent_is_not_believed_that_a_launch_runs_which_it_was_never_sent():
+    cluster = lent_to(["cpus:8"])
+    cluster.framework("F")
+    cluster.accept("F", "cpus:1")
+    [task] = cluster.running("F")
+    cluster.send(events.LaunchUpdated("a", task.id, Status(TaskState.RUNNING)))
+    bury(cluster)
+    assert [each.task for each in cluster.drain(Launch)] == [task]
+
+
 def test_nothing_is_evicted_while_the_load_leaves_room():
     cluster = Harness(gate={"warm_up": 0})
     cluster.agent("a", "cpus:10")

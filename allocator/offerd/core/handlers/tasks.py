@@ -47,6 +47,8 @@ def enter(state: State, task: Task) -> None:
 def update(state: State, event: LaunchUpdated) -> None:
     agent = state.agents.by_id.get(event.agent_id)
     task = agent.tasks.get(event.launch_id) if agent else None
+    if agent and task in agent.deferred and not event.status.state.terminal:
+        return  # It cannot run: the agent has yet to be sent it.
     if task and event.status.state is not TaskState.UNREACHABLE:  # That is for the master to say.
         task.usage = event.usage
         advance(state, task, event.status)
