@@ -12,6 +12,8 @@ from pydantic import (
     Field,
     PlainSerializer,
     PlainValidator,
+    ValidatorFunctionWrapHandler,
+    field_validator,
 )
 
 from offerd.core.constraints import Constraint, parse_constraints
@@ -40,6 +42,15 @@ class Model(BaseModel):
         extra="forbid", frozen=True, allow_inf_nan=False, serialize_by_alias=True
     )
 
+    @field_validator("*", mode="wrap")
+    @classmethod
+    def _refuse_boolean_number(cls, value: object, read: ValidatorFunctionWrapHandler) -> object:
+        """Pydantic would take `open_jobs = true` for a limit of 1."""
+        result = read(value)
+        if isinstance(value, bool) and not isinstance(result, bool):
+            raise Invalid(f"it must be a number, not {str(value).lower()}")
+        return result
+
 
 def _positive(milliseconds: int) -> int:
     if not milliseconds:
@@ -62,7 +73,10 @@ def _amounts(value: object) -> Quantities:
 
 
 def _mib(value: object) -> object:
-    return parse_scalar("mem", value) / MILLI if isinstance(value, str) else value
+    try:
+        return parse_scalar("mem", value) / MILLI if isinstance(value, str) else value
+    except Invalid:
+        raise Invalid(f"{value!r} is not a size: give MiB, or '512M' or '2G'") from None
 
 
 def _constraints(value: object) -> tuple[Constraint, ...]:
