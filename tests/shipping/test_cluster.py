@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from offerd import Client, Invalid
+from offerd import Client, Invalid, NotFound, OverLimit
 from tests.agent.real_master import agent_beside, client_of_master, polled
 from tests.shipping.support import make_tree, read_tree
 
@@ -50,6 +50,23 @@ def test_large_file_returns_intact_and_spares_local_changes(client, tmp_path):
     assert (into / "empty").read_text() == "mine"
     assert client.fetch(job, into, "*", overwrite=True).ok
     assert {each.name: each.read_bytes() for each in into.iterdir()} == files
+
+
+def test_only_the_bundles_of_ended_jobs_give_way_at_the_limit(cluster, tmp_path):
+    cluster.start_master("limits.shipped_size = '100K'")
+    first, second = (
+        make_tree(tmp_path / str(seed), {"data": random.Random(seed).randbytes(60_000)})
+        for seed in range(2)
+    )
+    with Client(cluster.connection) as client, Client(client.add_user("ada").connection) as ada:
+        job = client.submit(["true"], ship=first)
+        with pytest.raises(OverLimit, match=r"limits\.shipped_size"):
+            client.submit(["true"], ship=second)
+        assert ada.progress(ada.submit(["true"], ship=second)).pending == 1
+        client.kill(job)
+        assert client.progress(client.submit(["true"], ship=second)).pending == 1
+        with pytest.raises(NotFound, match="no longer kept"):
+            client.rerun(job)
 
 
 async def test_bundle_outlives_the_master_and_absent_agent_is_named(cluster, tmp_path):
