@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import replace
+from heapq import heappop
 from random import Random
 
 import numpy as np
@@ -22,14 +23,16 @@ _LEAVING = Drain("")
 _NO_ROWS = np.zeros(0, np.intp)
 
 
-class _Trial(Query):
-    def cut(self, agent: Agent) -> Resources | None:
-        """Packing fills the best candidates first, so most that are asked have no room left."""
-        free = agent.free.counts
-        for name, milli in self.shape.counts.items():
-            if free.get(name, 0) < milli:
-                return None
-        return super().cut(agent)
+class _Packing(Candidates):
+    def _best(self, query: Query) -> tuple[float, Agent, Resources] | None:
+        """Packing fills the best candidates first, so most have no room left, and need no rank."""
+        heap, needs = self._heap, query.shape.counts.items()
+        while heap:
+            free = self._table.at(heap[0][1]).free.counts
+            if all(free.get(name, 0) >= milli for name, milli in needs):
+                break
+            heappop(heap)
+        return super()._best(query)
 
 
 class Shadow:
@@ -113,7 +116,7 @@ class Shadow:
         if earlier and (picked := earlier.pick(query, _NO_ROWS)):
             return picked
         # Candidates count on agents only losing room, so only fresh ones can say no.
-        fresh = self._candidates[query.ask] = Candidates(query, None)
+        fresh = self._candidates[query.ask] = _Packing(query, None)
         return fresh.pick(query, _NO_ROWS)
 
     def query(self, task: Task) -> Query:
@@ -121,7 +124,7 @@ class Shadow:
         query = self._queries.get(ask)
         if query is None or query.pooled or self.state.quota.roles.has_quota:
             tally = self._tally(ask) if ask.rules.max_per else None
-            query = self._queries[ask] = _Trial(self.state, ask, tally=tally)
+            query = self._queries[ask] = Query(self.state, ask, tally=tally)
         return query
 
     def confirm(self, agent: Agent, picks: dict[Task, Pick]) -> None:
