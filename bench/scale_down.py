@@ -1,11 +1,12 @@
 """Times the scale-down analysis: `python -m bench.scale_down [REPEATS]`."""
 
 import asyncio
+import gc
 import sys
 import time
-from collections.abc import Callable
+import types
+from collections.abc import Callable, Coroutine, Generator
 from dataclasses import dataclass
-from itertools import pairwise
 from random import Random
 from statistics import median
 from typing import Any, cast
@@ -20,7 +21,6 @@ from offerd.core.resources import parse_resources
 from offerd.core.rules import Rules
 from offerd.core.settings import Settings
 from offerd.core.state import State
-from offerd.daemon import tune_garbage_collector
 from offerd.master.adviser import Adviser
 from offerd.master.services.paging import pages
 from offerd.master.views import scale_down
@@ -84,36 +84,48 @@ def _cluster(settings: dict[str, Any], wish: Callable[[int], tuple[str, Rules]])
     return core
 
 
-async def measure(core: Allocator) -> tuple[float, float]:
-    """The CPU seconds in all, and the most between two turns of another task on the loop."""
-    turns = [time.process_time()]
+async def answer(core: Allocator) -> None:
+    await Adviser(cast(Any, CoreShell(core))).advise()
+    for page in pages(scale_down.verdicts(core.state, 0)):
+        ScaleDownResponse(verdicts=page).SerializeToString()
+        await asyncio.sleep(0)  # Where the master writes it.
 
-    async def answer() -> None:
-        await Adviser(cast(Any, CoreShell(core))).advise()
-        for page in pages(scale_down.verdicts(core.state, 0)):
-            ScaleDownResponse(verdicts=page).SerializeToString()
-            await asyncio.sleep(0)  # Where the master writes it.
 
-    answering = asyncio.create_task(answer())
-    while not answering.done():
-        await asyncio.sleep(0)
-        turns.append(time.process_time())
-    answering.result()
-    return turns[-1] - turns[0], max(later - earlier for earlier, later in pairwise(turns))
+@types.coroutine
+def time_holds(work: Coroutine[Any, None, None]) -> Generator[Any, None, list[float]]:
+    """Run `work`, and return the CPU seconds of each of its turns on the loop."""
+    holds = []
+    while True:
+        started = time.process_time()
+        try:
+            awaited = work.send(None)
+        except StopIteration:
+            return holds
+        finally:
+            holds.append(time.process_time() - started)
+        yield awaited
+
+
+async def measure(core: Allocator) -> tuple[float, float, float]:
+    """Seconds: from question to answer, of CPU, and of the longest hold."""
+    started = time.monotonic()
+    holds = await time_holds(answer(core))
+    return time.monotonic() - started, sum(holds), max(holds)
 
 
 def main(repeats: int) -> None:
-    tune_garbage_collector()
+    gc.disable()  # As in the master, which collects on a schedule of its own.
     for build in (easy, hard):
         core = build()
-        totals, holds = zip(*(asyncio.run(measure(core)) for _ in range(repeats)), strict=True)
+        samples = [asyncio.run(measure(core)) for _ in range(repeats)]
+        totals, cpu_seconds, holds = zip(*samples, strict=True)
         moves = core.state.unneeded.advice.moves
         met = median(totals) < TARGET_SECONDS and max(holds) < TARGET_HOLD_SECONDS
         print(
             f"{build.__name__}: {len(moves)} agents can go, with "
             f"{sum(map(len, moves.values())):,} tasks; {median(totals):.2f} s in all "
-            f"({min(totals):.2f}-{max(totals):.2f}); longest hold {max(holds) * 1000:.0f} ms; "
-            f"targets {'met' if met else 'missed'}"
+            f"({min(totals):.2f}-{max(totals):.2f}), {median(cpu_seconds):.2f} s of CPU; "
+            f"longest hold {max(holds) * 1000:.0f} ms; targets {'met' if met else 'missed'}"
         )
 
 
