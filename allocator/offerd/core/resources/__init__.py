@@ -1,7 +1,7 @@
 """Exact resources: scalars in thousandths, ranges and sets."""
 
 from offerd.core.resources.amounts import MILLI, describe, describe_amount, format_milli, to_milli
-from offerd.core.resources.cutting import cap, check_shape, take
+from offerd.core.resources.cutting import cap, check_shape, has_amounts, take
 from offerd.core.resources.ranges import Ranges
 from offerd.core.resources.text import (
     describe_shape,
@@ -39,6 +39,7 @@ __all__ = [
     "describe_shape",
     "format_amounts",
     "format_milli",
+    "has_amounts",
     "parse_amounts",
     "parse_attributes",
     "parse_entries",

@@ -21,6 +21,15 @@ def check_shape(shape: Resources) -> Resources:
     return shape
 
 
+def has_amounts(available: Resources, shape: Resources) -> bool:
+    """Whether there is enough of each name, whoever it is reserved for. `take` may still fail."""
+    counts = available.counts
+    for name, milli in shape.counts.items():  # noqa: SIM110  # Quicker than `all`.
+        if counts.get(name, 0) < milli:
+            return False
+    return True
+
+
 def take(available: Resources, shape: Resources) -> Resources | None:
     """Return the part of `available` that meets `shape`, or None if it falls short."""
     if available.contains(shape) and not available.has_reservations:

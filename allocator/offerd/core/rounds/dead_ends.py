@@ -8,7 +8,7 @@ from offerd.core.books.records import Request
 from offerd.core.placement.placer import Search
 from offerd.core.placement.predicates.base import times
 from offerd.core.placement.query import Query
-from offerd.core.resources import Resources
+from offerd.core.resources import Resources, has_amounts
 from offerd.core.state import DeadEnd, State
 
 _FEW_AGENTS = 16  # Checking this many one by one is quicker than a scan.
@@ -57,14 +57,7 @@ class DeadEnds:
     def _gained_room_for(self, shape: Resources) -> bool:
         if len(self._gained) > _FEW_AGENTS:
             return True
-        for agent in self._gained:
-            free = agent.free.counts
-            for name, milli in shape.counts.items():
-                if free.get(name, 0) < milli:
-                    break
-            else:
-                return True
-        return False
+        return any(has_amounts(agent.free, shape) for agent in self._gained)
 
     def _room_for(self, shape: Resources) -> int:
         if (room := self._room.get(shape)) is None:

@@ -15,7 +15,7 @@ from offerd.core.placement.candidates import Candidates, Pick
 from offerd.core.placement.query import Query
 from offerd.core.placement.tally import Tally
 from offerd.core.policy.quota import Quota
-from offerd.core.resources import Resources
+from offerd.core.resources import Resources, has_amounts
 from offerd.core.rules import NO_RULES, Rules
 from offerd.core.state import State
 
@@ -26,11 +26,8 @@ _NO_ROWS = np.zeros(0, np.intp)
 class _Packing(Candidates):
     def _best(self, query: Query) -> tuple[float, Agent, Resources] | None:
         """Packing fills the best candidates first, so most have no room left, and need no rank."""
-        heap, needs = self._heap, query.shape.counts.items()
-        while heap:
-            free = self._table.at(heap[0][1]).free.counts
-            if all(free.get(name, 0) >= milli for name, milli in needs):
-                break
+        heap = self._heap
+        while heap and not has_amounts(self._table.at(heap[0][1]).free, query.shape):
             heappop(heap)
         return super()._best(query)
 
